@@ -1,0 +1,1 @@
+//! Sizes, settings and the ledger: everything that needs no driver.
