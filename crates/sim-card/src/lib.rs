@@ -1,0 +1,17 @@
+//! The simulated cards: their settings, and who holds how much of them.
+//!
+//! Nothing here takes a lock, so a process that is stopped, killed or forked at any instruction
+//! holds nobody up.
+
+mod cards;
+mod identity;
+mod liveness;
+mod once;
+mod settings;
+mod state;
+
+pub use cards::{Account, Cards, Holder, Member};
+pub use identity::{CARD_NAME, bus_id, uuid, uuid_text, visible_cards};
+pub use once::RacyOnce;
+pub use settings::{HostSupport, MAX_CARDS, NvmlPids, Settings, complain};
+pub use state::State;

@@ -1,0 +1,174 @@
+//! The `VRAMCAP_SIM_*` variables.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The most cards that can be simulated.
+pub const MAX_CARDS: usize = 16;
+const MIB: u64 = 1 << 20;
+/// Keeps sums of sizes far from overflow.
+const LARGEST_SIZE: u64 = 1 << 50;
+const A_SIZE: &str = "a size in bytes, KiB, MiB or GiB, such as 512MiB";
+
+/// Whose process ids NVML lists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NvmlPids {
+    Own,
+    Shifted,
+    None,
+}
+
+/// Which kinds of host location a feature accepts.
+#[derive(Clone, Copy)]
+pub struct HostSupport {
+    pub numa: bool,
+    pub host: bool,
+}
+
+/// What the cards are like. `docs/simulator.md` describes each setting.
+pub struct Settings {
+    pub totals: Vec<u64>,
+    pub reserve: u64,
+    pub dir: Option<PathBuf>,
+    pub desktop: u64,
+    pub page: u64,
+    pub chunk: u64,
+    pub context: u64,
+    pub context_time: Duration,
+    pub module: u64,
+    pub first_launch: u64,
+    pub graph_node: u64,
+    pub nvml_pids: NvmlPids,
+    pub host_vmm: HostSupport,
+    pub host_pools: HostSupport,
+    pub pinned: u64,
+    pub wsl: bool,
+    pub blind: bool,
+}
+
+impl Settings {
+    /// Reads the environment; the error names the variable and what it accepts.
+    pub fn from_env() -> Result<Self, String> {
+        let wsl = read("WSL", false, "0 or 1", switch)?;
+        let host_support = |name| {
+            let default = HostSupport {
+                numa: !wsl,
+                host: false,
+            };
+            read(name, default, "numa, host, both or off", |text| {
+                let (numa, host) = (
+                    matches!(text, "numa" | "both"),
+                    matches!(text, "host" | "both"),
+                );
+                (numa || host || text == "off").then_some(HostSupport { numa, host })
+            })
+        };
+        let pids = if wsl { NvmlPids::None } else { NvmlPids::Own };
+        Ok(Self {
+            totals: read(
+                "CARDS",
+                vec![12 << 30],
+                "1 to 16 sizes, such as 12GiB,8GiB",
+                totals,
+            )?,
+            reserve: read("RESERVE", 256 * MIB, A_SIZE, size)?,
+            dir: std::env::var_os("VRAMCAP_SIM_DIR")
+                .filter(|dir| !dir.is_empty())
+                .map(Into::into),
+            desktop: read("DESKTOP", 0, A_SIZE, size)?,
+            page: read("PAGE", 2 * MIB, "a power of two, 4KiB or more", |text| {
+                size(text).filter(|page| page.is_power_of_two() && *page >= 4096)
+            })?,
+            chunk: read(
+                "CHUNK",
+                32 * MIB,
+                "a multiple of 4KiB, such as 32MiB",
+                |text| size(text).filter(|chunk| *chunk > 0 && chunk.is_multiple_of(4096)),
+            )?,
+            context: read("CONTEXT", 0, A_SIZE, size)?,
+            context_time: read("CONTEXT_MS", Duration::ZERO, "whole milliseconds", |text| {
+                text.parse().ok().map(Duration::from_millis)
+            })?,
+            module: read("MODULE", 0, A_SIZE, size)?,
+            first_launch: read("FIRST_LAUNCH", 0, A_SIZE, size)?,
+            graph_node: read("GRAPH_NODE", 0, A_SIZE, size)?,
+            nvml_pids: read(
+                "NVML_PIDS",
+                pids,
+                "own, shifted or none",
+                |text| match text {
+                    "own" => Some(NvmlPids::Own),
+                    "shifted" => Some(NvmlPids::Shifted),
+                    "none" => Some(NvmlPids::None),
+                    _ => None,
+                },
+            )?,
+            host_vmm: host_support("HOST_VMM")?,
+            host_pools: host_support("HOST_POOLS")?,
+            pinned: read(
+                "PINNED",
+                if wsl { 500 * MIB } else { u64::MAX },
+                A_SIZE,
+                |text| {
+                    if text == "unlimited" {
+                        Some(u64::MAX)
+                    } else {
+                        size(text)
+                    }
+                },
+            )?,
+            wsl,
+            blind: read("BLIND", false, "0 or 1", switch)?,
+        })
+    }
+}
+
+/// Writes one line to stderr, without the lock that a forked child could find taken.
+pub fn complain(problem: &str) {
+    use std::os::fd::FromRawFd;
+    // SAFETY: descriptor 2 is only borrowed: `ManuallyDrop` never closes it.
+    let mut stderr = std::mem::ManuallyDrop::new(unsafe { std::fs::File::from_raw_fd(2) });
+    let _ = stderr.write_all(format!("vramcap-sim: {problem}\n").as_bytes());
+}
+
+fn read<T>(
+    name: &str,
+    default: T,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<T, String> {
+    let name = format!("VRAMCAP_SIM_{name}");
+    match std::env::var_os(&name).filter(|value| !value.is_empty()) {
+        None => Ok(default),
+        Some(value) => value
+            .to_str()
+            .and_then(|text| parse(text.trim()))
+            .ok_or_else(|| format!("invalid {name} {value:?}: expected {expected}")),
+    }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    matches!(text, "0" | "1").then_some(text == "1")
+}
+
+fn size(text: &str) -> Option<u64> {
+    let units = [("KiB", 1 << 10), ("MiB", MIB), ("GiB", 1 << 30), ("", 1)];
+    let (number, unit) = units
+        .into_iter()
+        .find_map(|(name, unit)| Some((text.strip_suffix(name)?, unit)))?;
+    number
+        .trim()
+        .parse::<u64>()
+        .ok()?
+        .checked_mul(unit)
+        .filter(|size| *size <= LARGEST_SIZE)
+}
+
+fn totals(text: &str) -> Option<Vec<u64>> {
+    let totals: Vec<u64> = text
+        .split(',')
+        .map(|one| size(one.trim()))
+        .collect::<Option<_>>()?;
+    (totals.len() <= MAX_CARDS && !totals.contains(&0)).then_some(totals)
+}

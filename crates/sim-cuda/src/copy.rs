@@ -1,0 +1,276 @@
+//! Copies and fills. They touch only memory that is allocated, mapped and accessible.
+
+use vramcap_sim_api::{Address, Copy2d, Copy2dSide, Error, Handle, In, Result};
+
+use crate::block::{Access, Block, Kind};
+use crate::driver::{Driver, require};
+use crate::graph::Work;
+use crate::region::{HOST_PAGE, Region};
+
+/// This side of a copy must be memory that the driver knows.
+pub const DEVICE: bool = true;
+/// This side may also be the program's own memory.
+pub const ANY: bool = false;
+/// From this size on, zeroing drops pages rather than touching them.
+const LARGE_FILL: u64 = 64 << 10;
+
+/// One end of a transfer.
+#[derive(Clone, Copy)]
+pub struct Side {
+    address: Address,
+    pitch: u64,
+    on_device: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    to: Side,
+    from: Side,
+    width: u64,
+    rows: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fill {
+    to: Address,
+    size: u64,
+    /// The value, repeated to four bytes.
+    pattern: [u8; 4],
+}
+
+impl Driver {
+    /// A copy engine of either the stream's card or the memory's own can do the work.
+    fn may_touch(&self, block: Block, card: usize, needed: u32) -> bool {
+        let access = match block.kind {
+            Kind::Mapping { access, .. } => access,
+            Kind::Pooled { pool } => self.pools[pool].access,
+            _ => return true,
+        };
+        let cards = [Some(card), block.account.card()].into_iter().flatten();
+        cards
+            .map(|card| access.of(Some(card)))
+            .any(|flags| flags & needed == needed)
+    }
+
+    fn check_range(&self, card: usize, side: Side, size: u64, needed: u32) -> Result {
+        let end = side.address.checked_add(size).ok_or(Error::InvalidValue)?;
+        let (mut at, mut block) = match self.block_around(side.address) {
+            Ok(found) => found,
+            Err(error) if side.on_device || self.is_device_address(side.address) => {
+                return Err(error);
+            }
+            Err(_) => return require(side.address != 0),
+        };
+        // Only mappings make one range with their neighbours.
+        while at + block.size < end && self.may_touch(block, card, needed) {
+            require(matches!(block.kind, Kind::Mapping { .. }))?;
+            at += block.size;
+            block = self.block_at(at)?;
+        }
+        require(self.may_touch(block, card, needed))
+    }
+
+    pub fn transfer(
+        &self,
+        card: usize,
+        Transfer {
+            to,
+            from,
+            width,
+            rows,
+        }: Transfer,
+    ) -> Result {
+        if width == 0 || rows == 0 {
+            return Ok(());
+        }
+        let extent = |side: Side| side.pitch.saturating_mul(rows - 1).saturating_add(width);
+        self.check_range(card, to, extent(to), Access::READ_WRITE)?;
+        self.check_range(card, from, extent(from), Access::READ)?;
+        for row in 0..rows {
+            let [to, from] = [to, from].map(|side| (side.address + row * side.pitch) as *mut u8);
+            // SAFETY: the driver's memory was just checked; the caller vouches for its own.
+            unsafe { std::ptr::copy(from, to, width as usize) };
+        }
+        Ok(())
+    }
+
+    pub fn fill(&self, card: usize, Fill { to, size, pattern }: Fill) -> Result {
+        if size == 0 {
+            return Ok(());
+        }
+        self.check_range(
+            card,
+            Side {
+                address: to,
+                pitch: 0,
+                on_device: true,
+            },
+            size,
+            Access::READ_WRITE,
+        )?;
+        let is_ours = !matches!(self.block_around(to)?.1.kind, Kind::Registered { .. });
+        if pattern == [0; 4] && size >= LARGE_FILL && is_ours {
+            let start = to.next_multiple_of(HOST_PAGE);
+            let pages = Region {
+                start,
+                size: (to + size - start) / HOST_PAGE * HOST_PAGE,
+            };
+            if pages.clear() {
+                write_pattern(to, start - to, pattern);
+                write_pattern(pages.end(), to + size - pages.end(), pattern);
+                return Ok(());
+            }
+        }
+        write_pattern(to, size, pattern);
+        Ok(())
+    }
+}
+
+/// Fills a range that has been checked, by doubling what is already written.
+fn write_pattern(to: Address, size: u64, pattern: [u8; 4]) {
+    let (to, size) = (to as *mut u8, size as usize);
+    let mut done = size.min(pattern.len());
+    // SAFETY: the range is writable, and `done` is within both it and the pattern.
+    unsafe { to.copy_from_nonoverlapping(pattern.as_ptr(), done) };
+    while done < size {
+        let step = done.min(size - done);
+        // SAFETY: both halves lie in the range, one after the other.
+        unsafe { to.add(done).copy_from_nonoverlapping(to, step) };
+        done += step;
+    }
+}
+
+/// Synchronous work goes to the default stream, and cannot be captured.
+fn run_now(d: &mut Driver, work: Work) -> Result {
+    let stream = d.stream_for_work(0)?;
+    d.forbid_capturing(stream)?;
+    d.run(stream, &work)
+}
+
+fn queue(d: &mut Driver, work: Work, stream: Handle) -> Result {
+    let stream = d.stream_for_work(stream)?;
+    d.submit(stream, work)
+}
+
+fn linear<const TO: bool, const FROM: bool>(to: Address, from: Address, width: u64) -> Work {
+    let side = |address, on_device| Side {
+        address,
+        pitch: 0,
+        on_device,
+    };
+    Work::Copy(Transfer {
+        to: side(to, TO),
+        from: side(from, FROM),
+        width,
+        rows: 1,
+    })
+}
+
+fn rows(shape: Copy2d) -> Result<Work> {
+    let side = |side: Copy2dSide| {
+        let (base, on_device) = match side.kind {
+            1 => (side.host, ANY),
+            2 => (side.device, DEVICE),
+            3 => return Err(Error::NotSupported),
+            4 => (side.device, ANY),
+            _ => return Err(Error::InvalidValue),
+        };
+        require(shape.height <= 1 || side.pitch >= shape.width)?;
+        let address = side
+            .y
+            .saturating_mul(side.pitch)
+            .saturating_add(side.x)
+            .saturating_add(base);
+        Ok(Side {
+            address,
+            pitch: side.pitch,
+            on_device,
+        })
+    };
+    let (width, rows) = (shape.width, shape.height);
+    Ok(Work::Copy(Transfer {
+        to: side(shape.to)?,
+        from: side(shape.from)?,
+        width,
+        rows,
+    }))
+}
+
+fn filling<T: Into<u32>>(to: Address, value: T, count: u64) -> Result<Work> {
+    let (width, bytes) = (size_of::<T>(), value.into().to_le_bytes());
+    require(to.is_multiple_of(width as u64))?;
+    let pattern = std::array::from_fn(|index| bytes[index % width]);
+    Ok(Work::Fill(Fill {
+        to,
+        size: count.saturating_mul(width as u64),
+        pattern,
+    }))
+}
+
+pub fn now<const TO: bool, const FROM: bool>(
+    d: &mut Driver,
+    to: Address,
+    from: Address,
+    size: u64,
+) -> Result {
+    run_now(d, linear::<TO, FROM>(to, from, size))
+}
+
+pub fn queued<const TO: bool, const FROM: bool>(
+    d: &mut Driver,
+    to: Address,
+    from: Address,
+    size: u64,
+    stream: Handle,
+) -> Result {
+    queue(d, linear::<TO, FROM>(to, from, size), stream)
+}
+
+pub fn peer_now(
+    d: &mut Driver,
+    to: Address,
+    to_context: Handle,
+    from: Address,
+    from_context: Handle,
+    size: u64,
+) -> Result {
+    d.named_or_current(to_context)
+        .and(d.named_or_current(from_context))?;
+    now::<DEVICE, DEVICE>(d, to, from, size)
+}
+
+pub fn peer_queued(
+    d: &mut Driver,
+    to: Address,
+    to_context: Handle,
+    from: Address,
+    from_context: Handle,
+    size: u64,
+    stream: Handle,
+) -> Result {
+    d.named_or_current(to_context)
+        .and(d.named_or_current(from_context))?;
+    queued::<DEVICE, DEVICE>(d, to, from, size, stream)
+}
+
+pub fn rows_now(d: &mut Driver, shape: In<Copy2d>) -> Result {
+    run_now(d, rows(shape.get()?)?)
+}
+
+pub fn rows_queued(d: &mut Driver, shape: In<Copy2d>, stream: Handle) -> Result {
+    queue(d, rows(shape.get()?)?, stream)
+}
+
+pub fn fill_now<T: Into<u32>>(d: &mut Driver, to: Address, value: T, count: u64) -> Result {
+    run_now(d, filling(to, value, count)?)
+}
+
+pub fn fill_queued<T: Into<u32>>(
+    d: &mut Driver,
+    to: Address,
+    value: T,
+    count: u64,
+    stream: Handle,
+) -> Result {
+    queue(d, filling(to, value, count)?, stream)
+}

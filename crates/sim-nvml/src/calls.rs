@@ -1,0 +1,131 @@
+//! The system's and the devices' identities and memory figures.
+
+use vramcap_sim_api::{Handle, Out, Text};
+use vramcap_sim_card::{CARD_NAME, Cards, bus_id, uuid_text};
+
+use crate::session::cards;
+use crate::{Error, Result};
+
+const FIRST_HANDLE: Handle = 0x4e56_4d4c_0000;
+const DRIVER_VERSION: &str = "595.45.04";
+
+/// `nvmlMemory_t`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemoryV1 {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+/// `nvmlMemory_v2_t`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemoryV2 {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+pub fn card_of(device: Handle) -> Result<(&'static Cards, usize)> {
+    let (cards, card) = (cards()?, device.wrapping_sub(FIRST_HANDLE) as usize);
+    cards
+        .settings
+        .totals
+        .get(card)
+        .map(|_| (cards, card))
+        .ok_or(Error::InvalidArgument)
+}
+
+fn set_text(out: Out<u8>, capacity: u32, text: &str) -> Result {
+    cards()?;
+    out.require()?;
+    if text.len() >= capacity as usize {
+        return Err(Error::InsufficientSize);
+    }
+    Ok(out.set_text(text, capacity as usize)?)
+}
+
+pub fn driver_version(text: Out<u8>, capacity: u32) -> Result {
+    set_text(text, capacity, DRIVER_VERSION)
+}
+
+pub fn nvml_version(text: Out<u8>, capacity: u32) -> Result {
+    set_text(text, capacity, &format!("13.{DRIVER_VERSION}"))
+}
+
+pub fn cuda_version(version: Out<i32>) -> Result {
+    Ok(version.set(vramcap_sim_api::CUDA_VERSION)?)
+}
+
+pub fn count(count: Out<u32>) -> Result {
+    Ok(count.set(cards()?.settings.totals.len() as u32)?)
+}
+
+pub fn by_index(index: u32, device: Out<Handle>) -> Result {
+    let handle = FIRST_HANDLE + u64::from(index);
+    card_of(handle)?;
+    Ok(device.set(handle)?)
+}
+
+fn find(device: Out<Handle>, wanted: impl Fn(usize) -> bool) -> Result {
+    let card = (0..cards()?.settings.totals.len()).find(|&card| wanted(card));
+    by_index(card.ok_or(Error::NotFound)? as u32, device)
+}
+
+pub fn by_uuid(uuid: Text, device: Out<Handle>) -> Result {
+    let uuid = uuid.get()?;
+    find(device, |card| uuid_text(card) == uuid)
+}
+
+pub fn by_bus_id(id: Text, device: Out<Handle>) -> Result {
+    // The domain is written with four digits or with eight.
+    let id = id.get()?.to_ascii_uppercase();
+    find(device, |card| id.ends_with(&bus_id(card)))
+}
+
+pub fn index(device: Handle, index: Out<u32>) -> Result {
+    Ok(index.set(card_of(device)?.1 as u32)?)
+}
+
+pub fn uuid(device: Handle, text: Out<u8>, capacity: u32) -> Result {
+    set_text(text, capacity, &uuid_text(card_of(device)?.1))
+}
+
+pub fn name(device: Handle, text: Out<u8>, capacity: u32) -> Result {
+    card_of(device)?;
+    set_text(text, capacity, CARD_NAME)
+}
+
+pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {
+    let (cards, card) = card_of(device)?;
+    let (total, free) = (
+        cards.settings.totals[card] + cards.settings.reserve,
+        cards.free(card),
+    );
+    Ok(memory.set(MemoryV1 {
+        total,
+        free,
+        used: total - free,
+    })?)
+}
+
+pub fn memory_v2(device: Handle, memory: Out<MemoryV2>) -> Result {
+    let (cards, card) = card_of(device)?;
+    let version = memory.cast::<u32>().get()?;
+    if version != 2 << 24 | size_of::<MemoryV2>() as u32 {
+        return Err(Error::VersionMismatch);
+    }
+    let (usable, reserved) = (cards.settings.totals[card], cards.settings.reserve);
+    let free = cards.free(card);
+    let total = usable + reserved;
+    Ok(memory.set(MemoryV2 {
+        version,
+        total,
+        reserved,
+        free,
+        used: usable - free,
+    })?)
+}
