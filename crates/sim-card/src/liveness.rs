@@ -50,9 +50,8 @@ impl LockFile {
             // SAFETY: a new mapping, at an address of the kernel's choice.
             let keeper = unsafe { libc::mmap(null, 1, libc::PROT_NONE, libc::MAP_SHARED, fd, 0) };
             // SAFETY: the advice concerns only the mapping just made.
-            if keeper == libc::MAP_FAILED
-                || unsafe { libc::madvise(keeper, 1, libc::MADV_DONTFORK) } != 0
-            {
+            let hide = || unsafe { libc::madvise(keeper, 1, libc::MADV_DONTFORK) };
+            if keeper == libc::MAP_FAILED || hide() != 0 {
                 return Err(io::Error::last_os_error());
             }
             drop(file);

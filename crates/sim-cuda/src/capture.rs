@@ -187,6 +187,7 @@ impl Driver {
             }
         }
         if all_joined && !capture.invalidated {
+            self.graphs[capture.graph].is_owned = false;
             return Ok(capture.graph);
         }
         self.destroy_graph(capture.graph);
@@ -221,6 +222,7 @@ pub fn begin(d: &mut Driver, stream: Handle, mode: u32) -> Result {
         invalidated: false,
     };
     let capture = d.captures.insert(capture);
+    d.graphs[graph].is_owned = true;
     d.streams[origin].capture = Some(Membership {
         capture,
         id,

@@ -32,8 +32,8 @@ pub enum Work {
 pub struct Graph {
     pub id: u64,
     nodes: Vec<Handle>,
-    /// A child graph ends with its parent, and cannot be destroyed alone.
-    is_child: bool,
+    /// It belongs to a parent graph or to a capture, so the program cannot destroy it.
+    pub is_owned: bool,
 }
 
 impl Work {
@@ -48,7 +48,7 @@ impl Driver {
         self.graphs.insert(Graph {
             id,
             nodes: Vec::new(),
-            is_child: false,
+            is_owned: false,
         })
     }
 
@@ -104,9 +104,9 @@ impl Driver {
 
     /// A node that owns `child`, or a copy of it. Only a graph that is moved may hold memory nodes.
     fn adopt(&mut self, parent: Handle, child: Handle, moved: bool) -> Result<Work> {
-        let is_child = self.graphs.get(child)?.is_child;
+        let is_owned = self.graphs.get(child)?.is_owned;
         let owned = if moved {
-            require(!is_child && child != parent && !self.graphs[parent].is_child)
+            require(!is_owned && child != parent && !self.graphs[parent].is_owned)
                 .map(|()| child)?
         } else {
             let works = self.flatten(child);
@@ -119,7 +119,7 @@ impl Driver {
                 .for_each(|work| _ = self.add_node(copy, work));
             copy
         };
-        self.graphs[owned].is_child = true;
+        self.graphs[owned].is_owned = true;
         Ok(Work::Child(owned))
     }
 }
@@ -131,7 +131,7 @@ pub fn create(d: &mut Driver, graph: Out<Handle>, flags: u32) -> Result {
 }
 
 pub fn destroy(d: &mut Driver, graph: Handle) -> Result {
-    require(!d.graphs.get(graph)?.is_child)?;
+    require(!d.graphs.get(graph)?.is_owned)?;
     d.destroy_graph(graph);
     Ok(())
 }

@@ -25,7 +25,8 @@ fn search(name: &str, version: i32, flags: u64) -> Result<Answer> {
         .iter()
         .filter(|export| is_form_of(export, name))
         .collect();
-    let per_thread = flags == PER_THREAD_FLAG && forms.iter().any(|form| is_per_thread(form.name));
+    let per_thread =
+        flags & PER_THREAD_FLAG != 0 && forms.iter().any(|form| is_per_thread(form.name));
     let newest = forms
         .iter()
         .filter(|form| is_per_thread(form.name) == per_thread && form.version <= version)
