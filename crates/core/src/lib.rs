@@ -1,1 +1,20 @@
 //! Sizes, settings and the ledger: everything that needs no driver.
+//!
+//! The preloaded library writes the ledger; the command only reads it, apart from its budget.
+
+#![deny(unsafe_code)]
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
+compile_error!("vramcap runs on x86-64 Linux with glibc only (WSL included)");
+
+pub mod budget;
+pub mod group;
+pub mod host_memory;
+pub mod ledger;
+#[allow(unsafe_code)]
+pub mod os;
+pub mod per_device;
+pub mod report;
+pub mod settings;
+pub mod size;
+pub mod text;

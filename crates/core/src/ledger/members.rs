@@ -1,0 +1,167 @@
+//! Members' slots. A member is alive while the kernel holds the lock on its ticket's byte.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::layout::{Holding, MAX_MEMBERS, Slot, State};
+use super::{ByKind, CardId, Ledger, NameId};
+use crate::os;
+
+const READY: u64 = 1;
+/// Spaces out sweeps that only freshen a figure, so that polling stays cheap in a large group.
+const SWEEP_PAUSE_PER_MEMBER_US: u64 = 25;
+
+/// This process's place in a ledger.
+pub struct Member {
+    pub(super) ledger: Ledger,
+    pub(super) index: usize,
+    pub(super) recounting: AtomicBool,
+}
+
+impl Member {
+    /// Takes a slot. A group's ledger must come from [`crate::group::join`].
+    pub fn new(ledger: Ledger, process_name: &str) -> io::Result<Self> {
+        let ticket = ledger.file.as_ref().map_or(Some(1), |file| file.ticket());
+        let owner = ticket.ok_or_else(|| io::Error::other("the group was not joined"))? << 1;
+        ledger.sweep();
+        let index = ledger.claim_slot(owner)?;
+        let slot = &ledger.state.slots[index];
+        slot.pid.set(std::process::id().into());
+        slot.name.set(ledger.intern(process_name).0.into());
+        for holding in &slot.holdings {
+            let Holding {
+                held,
+                kinds,
+                arriving,
+                spilled,
+                contexts,
+                contexts_starting,
+            } = holding;
+            let words = [held, arriving, spilled, contexts, contexts_starting];
+            words.into_iter().chain(kinds).for_each(|word| word.set(0));
+        }
+        slot.libraries
+            .as_flattened()
+            .iter()
+            .for_each(|word| word.set(0));
+        slot.owner.add(READY);
+        ledger.state.joined.add(1);
+        Ok(Self {
+            ledger,
+            index,
+            recounting: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub(super) fn slot(&self) -> &Slot {
+        &self.ledger.state.slots[self.index]
+    }
+
+    pub(super) fn name(&self) -> NameId {
+        NameId(self.slot().name.get() as u16)
+    }
+}
+
+/// A living member, as a reader sees it.
+pub struct MemberView<'a> {
+    ledger: &'a Ledger,
+    slot: &'a Slot,
+}
+
+impl MemberView<'_> {
+    /// In the member's own PID namespace.
+    pub fn pid(&self) -> u32 {
+        self.slot.pid.get() as u32
+    }
+
+    pub fn name(&self) -> String {
+        self.ledger.name_or_unknown(self.slot.name.get())
+    }
+
+    pub fn by_kind(&self, card: CardId) -> ByKind {
+        ByKind::load(&self.slot.holdings[card.index()].kinds)
+    }
+
+    pub fn spilled(&self, card: CardId) -> u64 {
+        self.slot.holdings[card.index()].spilled.get()
+    }
+}
+
+impl Ledger {
+    fn claim_slot(&self, owner: u64) -> io::Result<usize> {
+        for (index, slot) in self.state.slots.iter().enumerate() {
+            if index as u64 >= self.state.slots_used.get() {
+                self.allocate(State::slot_bytes(index))?;
+                self.state.slots_used.raise(index as u64 + 1);
+            }
+            if slot.owner.get() == 0 && slot.owner.swap(0, owner) {
+                return Ok(index);
+            }
+        }
+        Err(io::Error::other(format!(
+            "it is full: a group holds at most {MAX_MEMBERS} members"
+        )))
+    }
+
+    fn used_slots(&self) -> impl Iterator<Item = &Slot> {
+        self.state
+            .slots
+            .iter()
+            .take(self.state.slots_used.get() as usize)
+    }
+
+    /// The slots of those not yet known to be dead.
+    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.used_slots()
+            .filter(|slot| slot.owner.get() & READY != 0)
+    }
+
+    /// One figure of an account, over all members.
+    pub(super) fn sum(&self, account: usize, figure: impl Fn(&Holding) -> u64) -> u64 {
+        self.slots()
+            .map(|slot| figure(&slot.holdings[account]))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// The members as of the last [`Self::sweep`].
+    pub fn members(&self) -> impl Iterator<Item = MemberView<'_>> {
+        self.slots().map(|slot| MemberView { ledger: self, slot })
+    }
+
+    /// Frees the slots of the dead, and with them their bytes.
+    pub fn sweep(&self) {
+        let Some(file) = &self.file else { return };
+        let own = file.ticket();
+        let is_other = |owner: u64| owner != 0 && Some(owner >> 1) != own;
+        let owners = self.used_slots().map(|slot| (slot, slot.owner.get()));
+        let mut others = owners.filter(|(_, owner)| is_other(*owner)).peekable();
+        if others.peek().is_none() {
+            return;
+        }
+        // Opened anew each time, because programs close descriptors that they do not own.
+        let Ok(probe) = file.reopen(false) else {
+            return;
+        };
+        for (slot, owner) in others {
+            if !os::is_locked(&probe, owner >> 1, 1) {
+                slot.owner.swap(owner, 0);
+            }
+        }
+    }
+
+    /// Sweeps, unless that was done a moment ago.
+    pub fn sweep_if_due(&self) {
+        let slots = self.state.slots_used.get().min(MAX_MEMBERS as u64);
+        if slots > 1 && os::now_us() >= self.next_sweep_us.load(Relaxed) {
+            self.sweep();
+            self.next_sweep_us
+                .store(os::now_us() + slots * SWEEP_PAUSE_PER_MEMBER_US, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The ledger: who holds what on each card, for one process or for a group.
+//!
+//! Nothing here waits for another process. Admission rests on [`protocol`]; peaks, refusals and
+//! the timeline are kept beside it, and no decision depends on them.
+
+mod account;
+mod cards;
+mod kind;
+pub mod layout;
+mod members;
+mod names;
+mod peak;
+pub mod protocol;
+mod refusals;
+mod tally;
+mod timeline;
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use account::{Account, Reservation};
+pub use cards::{CardId, OverheadMethod};
+pub use kind::{ByKind, Kind};
+pub use members::{Member, MemberView};
+pub use names::NameId;
+pub use protocol::Ceilings;
+pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId};
+pub use tally::Tally;
+
+use crate::budget::Budget;
+use crate::group::StateFile;
+use crate::os::{self, Mapping};
+use layout::{BudgetText, State};
+
+pub struct Ledger {
+    pub(crate) state: Mapping,
+    /// None for a ledger that one process keeps to itself.
+    pub(crate) file: Option<StateFile>,
+    next_sweep_us: AtomicU64,
+}
+
+impl Ledger {
+    /// A ledger for this process alone.
+    pub fn private(budget: &Budget) -> io::Result<Self> {
+        let ledger = Self::over(Mapping::private()?, None);
+        ledger.initialise(budget)?;
+        Ok(ledger)
+    }
+
+    pub(crate) fn over(state: Mapping, file: Option<StateFile>) -> Self {
+        Self {
+            state,
+            file,
+            next_sweep_us: AtomicU64::new(0),
+        }
+    }
+
+    pub(crate) fn initialise(&self, budget: &Budget) -> io::Result<()> {
+        let state: &State = &self.state;
+        let text = budget_text(budget)?;
+        state.founding_budget.set(&text);
+        state.budgets[0].set(&text);
+        state.started_us.set(os::now_us());
+        let since_epoch = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
+        state.started_unix_ms.set(since_epoch.as_millis() as u64);
+        state.version.set(layout::FORMAT_VERSION);
+        state.magic.set(layout::MAGIC);
+        Ok(())
+    }
+
+    /// The group's name; none for a private ledger.
+    pub fn group(&self) -> Option<&str> {
+        self.file.as_ref().map(StateFile::group)
+    }
+
+    /// Moves whenever the budget changes.
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.state.generation.get()
+    }
+
+    /// The budget in force. An error means that the state is damaged.
+    pub fn budget(&self) -> Result<Budget, String> {
+        loop {
+            let generation = self.generation();
+            let text = self.state.budgets[generation as usize % 2].get();
+            if self.generation() == generation {
+                return text.parse();
+            }
+        }
+    }
+
+    /// The budget that the group was made with.
+    pub fn founding_budget(&self) -> Result<Budget, String> {
+        self.state.founding_budget.get().parse()
+    }
+
+    /// The caller keeps other writers out.
+    pub(crate) fn replace_budget(&self, budget: &Budget) -> io::Result<()> {
+        let next = self.generation().wrapping_add(1);
+        self.state.budgets[next as usize % 2].set(&budget_text(budget)?);
+        self.state.generation.set(next);
+        Ok(())
+    }
+
+    /// From now on, members note who asked and follow use over time.
+    pub fn start_reporting(&self) {
+        self.state.reporting.set(1);
+    }
+
+    #[inline]
+    pub fn is_reporting(&self) -> bool {
+        self.state.reporting.get() != 0
+    }
+
+    /// How many processes have ever reached a hook and joined.
+    pub fn joined(&self) -> u64 {
+        self.state.joined.get()
+    }
+
+    pub fn started_unix_ms(&self) -> u64 {
+        self.state.started_unix_ms.get()
+    }
+
+    pub fn elapsed_ms(&self) -> u64 {
+        self.elapsed_us() / 1000
+    }
+
+    fn elapsed_us(&self) -> u64 {
+        os::now_us().saturating_sub(self.state.started_us.get())
+    }
+
+    /// Backs a part of a group's file before its first use.
+    fn allocate(&self, bytes: std::ops::Range<usize>) -> io::Result<()> {
+        self.file
+            .as_ref()
+            .map_or(Ok(()), |file| file.allocate(bytes))
+    }
+}
+
+fn budget_text(budget: &Budget) -> io::Result<String> {
+    let text = budget.to_string();
+    if text.len() > BudgetText::CAPACITY {
+        return Err(io::Error::other("the settings name too many devices"));
+    }
+    Ok(text)
+}
+
+/// A key for the ledger's tables that is the same in every build, and never 0 (FNV-1a).
+fn key_of(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step).max(1)
+}

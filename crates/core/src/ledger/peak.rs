@@ -1,0 +1,164 @@
+//! The highest use of a card, and what made it up.
+
+use std::collections::BTreeMap;
+
+use super::layout::{PEAK_HOLDERS, Peak, Word};
+use super::protocol::MAX_BYTES;
+use super::tally::library_key;
+use super::{Account, ByKind, CardId, Ledger, NameId};
+use crate::report;
+
+const INDEX_BITS: u32 = 8;
+
+impl Account<'_> {
+    #[inline]
+    pub(super) fn note_growth(&self) {
+        if let Some(card) = self.card
+            && self.share.cached_total() > self.ledger().recent_peak(card)
+        {
+            self.look_for_peak(card);
+        }
+    }
+
+    /// The cached total only hints at a peak: it also counts the dead, and calls in flight.
+    #[cold]
+    fn look_for_peak(&self, card: CardId) {
+        let ledger = self.ledger();
+        if ledger.used(card) > ledger.recent_peak(card) {
+            ledger.sweep_if_due();
+            let kinds = ledger.by_kind(card);
+            ledger.card(card).recent_peak.raise(kinds.sum());
+            if kinds.sum() > ledger.peak(card) {
+                ledger.record_peak(card, kinds);
+            }
+        }
+        if self.share.cached_total() > self.held_by_group() {
+            self.recount();
+        }
+    }
+}
+
+impl Ledger {
+    pub fn peak(&self, card: CardId) -> u64 {
+        self.card(card).peak.get() >> INDEX_BITS
+    }
+
+    /// The peak since [`Self::reset_recent_peak`].
+    #[inline]
+    pub fn recent_peak(&self, card: CardId) -> u64 {
+        self.card(card).recent_peak.get()
+    }
+
+    pub fn reset_recent_peak(&self, card: CardId) {
+        self.sweep();
+        self.card(card)
+            .recent_peak
+            .set(self.used(card).min(self.peak(card)));
+    }
+
+    fn peaks(&self, card: CardId) -> &[Peak] {
+        &self.state.histories[card.index()].peaks
+    }
+
+    /// Describes the peak in a spare entry, then publishes both in one step.
+    fn record_peak(&self, card: CardId, kinds: ByKind) {
+        let (entry, peaks) = (self.card(card), self.peaks(card));
+        let next = || entry.peaks_begun.add(1) as usize % peaks.len();
+        let published = entry.peak.get() as usize % peaks.len();
+        let index = Some(next())
+            .filter(|index| *index != published)
+            .unwrap_or_else(next);
+        let (peak, now_ms) = (&peaks[index], self.elapsed_ms());
+        peak.at_ms.set(now_ms);
+        kinds.store(&peak.kinds);
+        if self.is_reporting() {
+            self.record_holders(card, peak);
+        }
+        entry
+            .peak
+            .raise((kinds.sum().min(MAX_BYTES) << INDEX_BITS) | index as u64);
+        self.plot(card, now_ms, kinds);
+    }
+
+    fn record_holders(&self, card: CardId, peak: &Peak) {
+        let mut processes = Vec::new();
+        let mut libraries = BTreeMap::<u64, u64>::new();
+        for slot in self.slots() {
+            let bytes = ByKind::load(&slot.holdings[card.index()].kinds).sum();
+            processes.push([bytes, slot.pid.get(), slot.name.get()]);
+            for [key, bytes] in slot.libraries.iter().take_while(|[key, _]| key.get() != 0) {
+                let name = NameId(key.get() as u16);
+                if key.get() == library_key(card, name) {
+                    let sum = libraries.entry(name.0.into()).or_default();
+                    *sum = sum.saturating_add(bytes.get());
+                }
+            }
+        }
+        store_largest(processes, &peak.processes);
+        store_largest(
+            libraries
+                .into_iter()
+                .map(|(name, bytes)| [bytes, name])
+                .collect(),
+            &peak.libraries,
+        );
+    }
+
+    /// The peak and its makeup. Processes and libraries are known only while reporting.
+    pub fn peak_makeup(&self, card: CardId) -> (u64, report::PeakMakeup) {
+        let (published, peaks) = (self.card(card).peak.get(), self.peaks(card));
+        let (bytes, peak) = (
+            published >> INDEX_BITS,
+            &peaks[published as usize % peaks.len()],
+        );
+        let processes = load_held(&peak.processes).map(|[bytes, pid, name]| report::Holder {
+            name: self.name_or_unknown(name),
+            pid: Some(pid as u32),
+            bytes,
+        });
+        let libraries = load_held(&peak.libraries).map(|[bytes, name]| report::Holder {
+            name: self.name_or_unknown(name),
+            pid: None,
+            bytes,
+        });
+        let makeup = report::PeakMakeup {
+            at_ms: peak.at_ms.get(),
+            by_kind: ByKind::load(&peak.kinds).named(),
+            by_process: with_remainder(processes.collect(), bytes),
+            by_library: with_remainder(libraries.collect(), bytes),
+        };
+        (bytes, makeup)
+    }
+}
+
+fn store_largest<const N: usize>(mut rows: Vec<[u64; N]>, words: &[[Word; N]; PEAK_HOLDERS]) {
+    rows.sort_unstable_by(|a, b| b.cmp(a));
+    rows.resize(PEAK_HOLDERS, [0; N]);
+    words
+        .as_flattened()
+        .iter()
+        .zip(rows.as_flattened())
+        .for_each(|(word, value)| word.set(*value));
+}
+
+fn load_held<const N: usize>(words: &[[Word; N]]) -> impl Iterator<Item = [u64; N]> {
+    words
+        .iter()
+        .map(|row| row.each_ref().map(Word::get))
+        .filter(|row| row[0] != 0)
+}
+
+/// Adds `unknown` for whatever part of `peak` the holders leave unexplained.
+fn with_remainder(mut holders: Vec<report::Holder>, peak: u64) -> Vec<report::Holder> {
+    let bytes = holders
+        .iter()
+        .fold(peak, |rest, holder| rest.saturating_sub(holder.bytes));
+    if bytes > 0 {
+        holders.push(report::Holder {
+            name: report::UNKNOWN.into(),
+            pid: None,
+            bytes,
+        });
+    }
+    holders
+}

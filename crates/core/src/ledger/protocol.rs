@@ -1,0 +1,130 @@
+//! The reservation protocol: no lock, and right wherever a member stops or dies.
+//!
+//! Each member's `held` is the truth, and `total` a cache of their sum. A member raises its own
+//! figure before the total, and lowers it after, so the total is never below what the living were
+//! granted. It may be above: then a request takes the slow path, which adds up the members.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+const BYTES_BITS: u32 = 48;
+/// The most that a total can count. The bits above it mark a recount in progress.
+pub const MAX_BYTES: u64 = (1 << BYTES_BITS) - 1;
+
+/// An atomic word; the model checker brings its own.
+pub trait Counter {
+    fn read(&self) -> u64;
+    /// Applies `change` in one step, unless it declines. Returns whether it was applied.
+    fn change(&self, change: impl FnMut(u64) -> Option<u64>) -> bool;
+}
+
+impl Counter for AtomicU64 {
+    #[inline]
+    fn read(&self) -> u64 {
+        self.load(SeqCst)
+    }
+
+    #[inline]
+    fn change(&self, change: impl FnMut(u64) -> Option<u64>) -> bool {
+        self.fetch_update(SeqCst, SeqCst, change).is_ok()
+    }
+}
+
+/// The most that may be held: by the group, and by one member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ceilings {
+    pub group: u64,
+    pub own: u64,
+}
+
+impl Ceilings {
+    pub const NONE: Self = Self {
+        group: MAX_BYTES,
+        own: MAX_BYTES,
+    };
+}
+
+/// One member's view of one account.
+pub struct Share<'a, C> {
+    pub total: &'a C,
+    pub held: &'a C,
+}
+
+#[inline]
+fn within(ceiling: u64, used: u64, bytes: u64) -> Option<u64> {
+    used.checked_add(bytes)
+        .filter(|sum| *sum <= ceiling.min(MAX_BYTES))
+}
+
+impl<C: Counter> Share<'_, C> {
+    #[inline]
+    pub fn cached_total(&self) -> u64 {
+        self.total.read() & MAX_BYTES
+    }
+
+    /// Reserves on the word of the total alone. A refusal here is not final.
+    #[inline]
+    pub fn reserve_quickly(&self, bytes: u64, ceilings: Ceilings) -> bool {
+        let admit = |total: u64| within(ceilings.group, total & MAX_BYTES, bytes);
+        // Looking first keeps a doomed request from ever standing in the way of one that fits.
+        if admit(self.total.read()).is_none()
+            || !self.held.change(|held| within(ceilings.own, held, bytes))
+        {
+            return false;
+        }
+        let admitted = self.total.change(admit);
+        if !admitted {
+            self.held.change(|held| Some(held.saturating_sub(bytes)));
+        }
+        admitted
+    }
+
+    /// Reserves by what the living members hold, which `sum` reads.
+    ///
+    /// It claims first and looks second, so of two rivals at least one sees the other.
+    pub fn reserve_exactly(&self, bytes: u64, ceilings: Ceilings, sum: impl Fn() -> u64) -> bool {
+        // Rivals may all back off; a few more rounds let one through.
+        for _ in 0..4 {
+            if within(ceilings.group, sum(), bytes).is_none()
+                || !self.held.change(|held| within(ceilings.own, held, bytes))
+            {
+                return false;
+            }
+            self.raise_total(bytes);
+            if sum() <= ceilings.group {
+                return true;
+            }
+            self.release(bytes);
+        }
+        false
+    }
+
+    /// Charges what has already been taken, whatever the ceiling.
+    pub fn force(&self, bytes: u64) {
+        self.held.change(|held| Some(held.saturating_add(bytes)));
+        self.raise_total(bytes);
+    }
+
+    fn raise_total(&self, bytes: u64) {
+        self.total
+            .change(|total| Some((total & MAX_BYTES).saturating_add(bytes).min(MAX_BYTES)));
+    }
+
+    #[inline]
+    pub fn release(&self, bytes: u64) {
+        self.total
+            .change(|total| Some((total & MAX_BYTES).saturating_sub(bytes)));
+        self.held.change(|held| Some(held.saturating_sub(bytes)));
+    }
+
+    /// Sets the total to `sum`, unless anyone moves it meanwhile: every move wipes the mark.
+    ///
+    /// No two recounts may run at once with the same `mark`, which must not be 0.
+    pub fn recount(&self, mark: u16, sum: impl Fn() -> u64) {
+        let mark = u64::from(mark) << BYTES_BITS;
+        self.total.change(|total| Some(total & MAX_BYTES | mark));
+        let sum = sum().min(MAX_BYTES);
+        self.total
+            .change(|total| (total & !MAX_BYTES == mark).then_some(sum));
+    }
+}

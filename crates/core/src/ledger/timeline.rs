@@ -1,0 +1,80 @@
+//! Use over time, in a fixed number of buckets that each keep their highest value.
+//!
+//! Buckets are 1 ms wide at first and double whenever the elapsed time does, so a run of any
+//! length is drawn to within 1/64 of it, and nobody ever has to compact shared memory.
+
+use super::layout::{Bucket, TIMELINE_BUCKETS};
+use super::{ByKind, CardId, Ledger};
+use crate::report::Sample;
+
+const BUCKETS_PER_DOUBLING: u64 = 64;
+
+fn bucket_at(ms: u64) -> usize {
+    let doublings = (ms / BUCKETS_PER_DOUBLING).checked_ilog2().unwrap_or(0);
+    let index = u64::from(doublings) * BUCKETS_PER_DOUBLING + (ms >> doublings);
+    (index as usize).min(TIMELINE_BUCKETS - 1)
+}
+
+fn start_of(bucket: usize) -> u64 {
+    let doublings = (bucket as u64 / BUCKETS_PER_DOUBLING).saturating_sub(1);
+    (bucket as u64 - doublings * BUCKETS_PER_DOUBLING) << doublings
+}
+
+impl Ledger {
+    fn buckets(&self, card: CardId) -> &[Bucket] {
+        &self.state.histories[card.index()].timeline
+    }
+
+    pub(super) fn plot(&self, card: CardId, at_ms: u64, kinds: ByKind) {
+        let bucket = &self.buckets(card)[bucket_at(at_ms)];
+        let marked = kinds.sum().saturating_add(1);
+        if bucket.highest.raise(marked) {
+            kinds.store(&bucket.kinds);
+        }
+        if self.is_reporting() {
+            bucket.latest.set(marked);
+        }
+    }
+
+    /// Plots the card's use now.
+    pub fn follow(&self, card: CardId) {
+        let now_ms = self.elapsed_ms();
+        // What a dead member held must not be drawn as a new high.
+        if self.used(card) >= self.buckets(card)[bucket_at(now_ms)].highest.get() {
+            self.sweep_if_due();
+        }
+        self.plot(card, now_ms, self.by_kind(card));
+    }
+
+    /// Every change while reporting; otherwise only new peaks and refusals.
+    pub fn timeline(&self, card: CardId) -> Vec<Sample> {
+        let sample = |(index, bucket): (usize, &Bucket)| {
+            Some(Sample {
+                at_ms: start_of(index),
+                until_ms: start_of(index + 1),
+                used: bucket.highest.get().checked_sub(1)?,
+                by_kind: ByKind::load(&bucket.kinds).named(),
+                after: bucket.latest.get().checked_sub(1),
+            })
+        };
+        self.buckets(card)
+            .iter()
+            .enumerate()
+            .filter_map(sample)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_tile_years_without_gaps() {
+        for bucket in 0..TIMELINE_BUCKETS {
+            assert_eq!(bucket_at(start_of(bucket)), bucket);
+            assert_eq!(bucket_at(start_of(bucket + 1) - 1), bucket);
+        }
+        assert!(start_of(TIMELINE_BUCKETS - 1) > 4 * 365 * 24 * 3_600_000);
+    }
+}

@@ -1,0 +1,164 @@
+//! The thin wrapper over libc: clocks, mappings and byte locks.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
+use std::ptr::{NonNull, null_mut};
+
+use crate::ledger::layout::State;
+
+pub fn user_id() -> u32 {
+    // SAFETY: geteuid has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+pub fn is_secure_exec() -> bool {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+/// Microseconds on the clock that all processes share.
+pub fn now_us() -> u64 {
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// The same, up to a timer tick behind, at a fraction of the cost.
+#[inline]
+pub fn coarse_now_us() -> u64 {
+    read_clock(libc::CLOCK_MONOTONIC_COARSE)
+}
+
+#[inline]
+fn read_clock(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid for writing.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result == -1 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+/// Backs `range` with real pages, so that a full file system is an error now and not a SIGBUS later.
+pub(crate) fn allocate(file: &File, range: Range<usize>) -> io::Result<()> {
+    loop {
+        // SAFETY: fallocate touches no memory of ours.
+        let result =
+            unsafe { libc::fallocate(file.as_raw_fd(), 0, range.start as _, range.len() as _) };
+        match check(result) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => return Ok(()),
+            result => return result,
+        }
+    }
+}
+
+/// `file` on a descriptor above 2, where a program with a closed stderr cannot write into it.
+pub(crate) fn above_stdio(file: File) -> io::Result<File> {
+    if file.as_raw_fd() > 2 {
+        Ok(file)
+    } else {
+        file.try_clone()
+    }
+}
+
+/// A length of 0 reaches to the end of any file.
+fn byte_lock(
+    file: &File,
+    command: libc::c_int,
+    start: u64,
+    length: u64,
+) -> io::Result<libc::flock> {
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: start as _,
+        l_len: length as _,
+        l_pid: 0,
+    };
+    // SAFETY: the lock commands take a pointer to a `flock`, which this is.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) })?;
+    Ok(lock)
+}
+
+/// Locks one byte until the last descriptor and mapping of this opening of the file are gone.
+pub(crate) fn try_lock_byte(file: &File, byte: u64) -> io::Result<()> {
+    byte_lock(file, libc::F_OFD_SETLK, byte, 1).map(drop)
+}
+
+/// Whether another opening holds a lock in the range. In doubt, it does.
+pub(crate) fn is_locked(file: &File, start: u64, length: u64) -> bool {
+    byte_lock(file, libc::F_OFD_GETLK, start, length)
+        .map_or(true, |lock| lock.l_type != libc::F_UNLCK as libc::c_short)
+}
+
+/// The ledger's memory.
+pub(crate) struct Mapping(NonNull<State>);
+
+// SAFETY: `State` consists of atomics alone.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn private() -> io::Result<Self> {
+        Self::new(
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
+            -1,
+        )
+    }
+
+    /// The caller has checked that `file` is as long as a `State`.
+    pub(crate) fn shared(file: &File) -> io::Result<Self> {
+        Self::new(libc::MAP_SHARED, file.as_raw_fd())
+    }
+
+    fn new(flags: libc::c_int, descriptor: libc::c_int) -> io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a new mapping, at an address that the kernel picks, disturbs nothing.
+        let address =
+            unsafe { libc::mmap(null_mut(), size_of::<State>(), access, flags, descriptor, 0) };
+        let address = NonNull::new(address).filter(|_| address != libc::MAP_FAILED);
+        address
+            .map(|address| Self(address.cast()))
+            .ok_or_else(io::Error::last_os_error)
+    }
+
+    /// Keeps this mapping, and so the file lock that it holds, out of forked children.
+    pub(crate) fn keep_from_children(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping's own.
+        check(unsafe {
+            libc::madvise(
+                self.0.as_ptr().cast(),
+                size_of::<State>(),
+                libc::MADV_DONTFORK,
+            )
+        })
+    }
+}
+
+impl Deref for Mapping {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        // SAFETY: the mapping lives as long as `self`, and any bytes are valid atomics.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: no reference from `deref` outlives `self`.
+        unsafe { libc::munmap(self.0.as_ptr().cast(), size_of::<State>()) };
+    }
+}

@@ -1,0 +1,153 @@
+//! Reads a config file into keys and their text, however an editor saved it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use toml::{Table, Value};
+
+use super::Key;
+use crate::per_device::Selector;
+use crate::size::MIB;
+
+/// The file's settings, weakest first: a `[device.N]` table overrides the top level.
+pub fn read(path: &Path) -> Result<Vec<(Key, String)>, String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > MIB {
+        return Err("it is larger than 1 MiB".into());
+    }
+    parse(&decode(&bytes).ok_or("it is neither UTF-8 nor UTF-16 text")?)
+}
+
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).ok()?,
+    };
+    Some(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
+    let mut table: Table = text.parse().map_err(|error| describe(&error, text))?;
+    let devices = table.remove("device");
+    let mut settings = entries(&table)?;
+    let Some(devices) = devices else {
+        return Ok(settings);
+    };
+    const SHAPE: &str = "device holds a table for each card, such as [device.0]";
+    for (device, table) in devices.as_table().ok_or(SHAPE)? {
+        let table = table.as_table().ok_or(SHAPE)?;
+        let device = Selector::parse(device)?;
+        for (key, value) in entries(table)? {
+            if !matches!(
+                key,
+                Key::Limit
+                    | Key::Headroom
+                    | Key::Advertise
+                    | Key::SpillMin
+                    | Key::SpillAbove
+                    | Key::Overhead
+            ) {
+                return Err(format!(
+                    "{} cannot be set under [device.{device}]",
+                    key.name()
+                ));
+            }
+            if value.contains(',') {
+                return Err(format!(
+                    "{} under [device.{device}] takes one size, with no comma",
+                    key.name()
+                ));
+            }
+            settings.push((key, format!("{device}={value}")));
+        }
+    }
+    Ok(settings)
+}
+
+fn entries(table: &Table) -> Result<Vec<(Key, String)>, String> {
+    let entry = |(name, value): (&String, &Value)| {
+        let key = match Key::named(name) {
+            Some(Key::Config) => return Err("one config file cannot name another".into()),
+            Some(key) => key,
+            None if value.is_table() => {
+                return Err(format!(
+                    "unknown table {name:?}; only [device.N] tables are known"
+                ));
+            }
+            None => {
+                let nearest = Key::nearest(name).0.name();
+                return Err(format!("unknown key {name:?}; did you mean {nearest:?}?"));
+            }
+        };
+        match value {
+            Value::String(text) => Ok((key, text.clone())),
+            Value::Integer(number) => Ok((key, number.to_string())),
+            Value::Float(number) => Ok((key, format!("{number:?}"))),
+            other => Err(format!(
+                "{name} must be text in quotes, not {}",
+                other.type_str()
+            )),
+        }
+    };
+    table.iter().map(entry).collect()
+}
+
+/// A syntax error on one line, with the line that it is about.
+fn describe(error: &toml::de::Error, text: &str) -> String {
+    let before = error
+        .span()
+        .and_then(|span| text.get(..span.start))
+        .unwrap_or_default();
+    let index = before.matches('\n').count();
+    let line: String = text
+        .lines()
+        .nth(index)
+        .unwrap_or_default()
+        .chars()
+        .take(80)
+        .collect();
+    format!("line {} ({}): {}", index + 1, line.trim(), error.message())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_encodings_read_alike() {
+        let text = "\u{feff}limit = \"8GiB\"\r\n[device.1]\r\nlimit = \"4GiB\"\r\n";
+        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [text.as_bytes(), &little, &little[2..], &big] {
+            let settings = parse(&decode(bytes).unwrap()).unwrap();
+            assert_eq!(
+                settings,
+                [(Key::Limit, "8GiB".into()), (Key::Limit, "1=4GiB".into())]
+            );
+        }
+    }
+
+    #[test]
+    fn mistakes_name_their_cause() {
+        for (text, cause) in [
+            ("limt = \"1G\"", "did you mean \"limit\""),
+            ("\nlimit = 8GiB", "line 2 (limit = 8GiB)"),
+            ("limit = true", "limit must be text"),
+            ("[device.0]\ngroup = \"a\"", "group cannot be set under"),
+            ("[device]\nlimit = \"1G\"", "[device.0]"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
