@@ -10,16 +10,17 @@ import sys
 import threading
 import time
 from ctypes import byref, c_int, c_uint64, c_void_p
-from pathlib import Path
 
 import pynvml
 import pytest
 from cuda.bindings import driver as bindings
+from support import BUILD, DEPS, GIB, MIB, ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
-LIBS = Path(os.environ.get("VRAMCAP_SIM_LIBS", ROOT / "target/debug")).resolve()
-DEPS = Path(os.environ.get("VRAMCAP_TEST_DEPS", Path.home() / ".cache/vramcap-test-deps"))
-MIB, GIB = 1 << 20, 1 << 30
+LIBS = (
+    BUILD
+    / "embedded/x86_64-unknown-linux-gnu"
+    / ("release" if BUILD.name == "release" else "embedded-dev")
+)
 SCENARIOS = {}
 
 

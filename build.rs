@@ -1,0 +1,86 @@
+//! Builds the preload and the simulated card for the command to embed, so that an installed
+//! executable is complete. The inner build has no `cli` feature, which ends the recursion.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const PACKAGES: [&str; 4] = [
+    "vramcap",
+    "vramcap-sim-cuda",
+    "vramcap-sim-nvml",
+    "vramcap-sim-wsl",
+];
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))
+}
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if env::var_os("CARGO_FEATURE_CLI").is_none() {
+        return;
+    }
+    let sources = fs::read_dir("src")
+        .expect("src is readable")
+        .flatten()
+        .map(|entry| entry.path());
+    let inputs = ["Cargo.toml", "Cargo.lock", "crates"].map(PathBuf::from);
+    for path in sources.filter(|path| !path.ends_with("bin")).chain(inputs) {
+        println!("cargo::rerun-if-changed={}", path.display());
+    }
+
+    let out_dir = PathBuf::from(variable("OUT_DIR"));
+    let built = build_libraries(&out_dir);
+    let mut contents = DefaultHasher::new();
+    for package in PACKAGES {
+        let name = format!("lib{}.so", package.replace('-', "_"));
+        let bytes = fs::read(built.join(&name)).expect("the inner build left its libraries");
+        contents.write(&bytes);
+        fs::write(out_dir.join(name), bytes).expect("OUT_DIR is writable");
+    }
+    println!("cargo::rustc-env=EMBEDDED_HASH={:016x}", contents.finish());
+}
+
+/// Returns the folder that holds the libraries.
+fn build_libraries(out_dir: &Path) -> PathBuf {
+    // Above OUT_DIR, so that `build`, `test` and `clippy` share one inner build.
+    let target_dir = out_dir
+        .ancestors()
+        .nth(3)
+        .unwrap_or(out_dir)
+        .join("embedded");
+    let target = variable("TARGET");
+    let profile = if variable("PROFILE") == "release" {
+        "release"
+    } else {
+        "embedded-dev"
+    };
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args([
+        "build",
+        "--lib",
+        "--no-default-features",
+        "--profile",
+        profile,
+    ]);
+    cargo.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
+    cargo
+        .args(["--target", &target, "--target-dir"])
+        .arg(&target_dir);
+    // A shared build folder would be locked by the outer Cargo.
+    cargo
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    for (name, _) in env::vars_os() {
+        if name.to_string_lossy().starts_with("CARGO_FEATURE_") {
+            cargo.env_remove(name);
+        }
+    }
+    assert!(
+        cargo.status().expect("Cargo runs").success(),
+        "the libraries did not build"
+    );
+    target_dir.join(target).join(profile)
+}

@@ -1,0 +1,147 @@
+//! The embedded libraries, written out where the loader can find them.
+//!
+//! The folder is named for its contents, so a path once printed keeps working after an upgrade.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use vramcap_core::{group, os};
+
+macro_rules! embedded {
+    ($name:literal) => {
+        include_bytes!(concat!(env!("OUT_DIR"), "/", $name))
+    };
+}
+
+const PRELOAD_NAME: &str = "libvramcap.so";
+static PRELOAD: &[u8] = embedded!("libvramcap.so");
+static DRIVER: &[u8] = embedded!("libvramcap_sim_cuda.so");
+static NVML: &[u8] = embedded!("libvramcap_sim_nvml.so");
+static WSL_LOADER: &[u8] = embedded!("libvramcap_sim_wsl.so");
+
+/// The path of `libvramcap.so`, which has been seen to load: the loader would only warn.
+pub fn preload() -> Result<PathBuf> {
+    in_first_usable_folder(|folder| {
+        let path = folder.join(PRELOAD_NAME);
+        write_unless_there(&path, PRELOAD)?;
+        // SAFETY: the library runs no code when it is loaded or unloaded.
+        unsafe { libloading::Library::new(&path) }?;
+        Ok(path)
+    })
+}
+
+/// A folder for `LD_LIBRARY_PATH` that holds the simulated driver and NVML.
+pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
+    in_first_usable_folder(|folder| {
+        let folder = folder.join(if wsl { "sim-wsl" } else { "sim" });
+        fs::create_dir_all(&folder)?;
+        write_unless_there(&folder.join("libnvidia-ml.so.1"), NVML)?;
+        write_unless_there(
+            &folder.join("libcuda.so.1"),
+            if wsl { WSL_LOADER } else { DRIVER },
+        )?;
+        link(&folder, "libnvidia-ml.so")?;
+        if wsl {
+            write_unless_there(&folder.join("libcuda.so.1.1"), DRIVER)?;
+            // On WSL this is a second copy, which loads under a handle of its own.
+            write_unless_there(&folder.join("libcuda.so"), WSL_LOADER)?;
+        } else {
+            link(&folder, "libcuda.so")?;
+        }
+        Ok(folder)
+    })
+}
+
+/// `LD_PRELOAD` with our library added, and any other copy of it taken out.
+///
+/// Ours goes last: sanitizers insist on being first, and earlier preloads reach us by `RTLD_NEXT`.
+pub fn ld_preload(library: &Path) -> OsString {
+    let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let entries = existing
+        .as_encoded_bytes()
+        .split(|byte| b" :".contains(byte));
+    let entries = entries.map(<OsStr as std::os::unix::ffi::OsStrExt>::from_bytes);
+    let kept = entries.filter(|entry| {
+        Path::new(entry)
+            .file_name()
+            .is_some_and(|name| name != PRELOAD_NAME)
+    });
+    kept.chain([library.as_os_str()])
+        .collect::<Vec<_>>()
+        .join(OsStr::new(":"))
+}
+
+fn in_first_usable_folder(install: impl Fn(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let data = absolute("XDG_DATA_HOME").or_else(|| Some(absolute("HOME")?.join(".local/share")));
+    let shared = [
+        PathBuf::from("/var/tmp"),
+        env::temp_dir(),
+        PathBuf::from("/dev/shm"),
+    ];
+    let shared = shared.map(|folder| folder.join(format!("vramcap-lib-{}", os::user_id())));
+    let mut failures = Vec::new();
+    for root in data
+        .map(|data| data.join("vramcap"))
+        .into_iter()
+        .chain(shared)
+    {
+        match prepare_folder(&root).and_then(|folder| install(&folder)) {
+            Ok(installed) => return Ok(installed),
+            Err(error) => failures.push(format!("{root:?}: {error:#}")),
+        }
+    }
+    Err(anyhow!("{}", failures.join("; ")))
+        .context("no folder can hold the library; set XDG_DATA_HOME")
+}
+
+fn prepare_folder(root: &Path) -> Result<PathBuf> {
+    let is_special = |byte: &u8| b" :;$".contains(byte);
+    ensure!(
+        root.is_absolute() && !root.as_os_str().as_encoded_bytes().iter().any(is_special),
+        "the loader needs an absolute path with no space, colon, semicolon or $"
+    );
+    // Readable by all, so that a child which changes user is still capped.
+    let mut folders = DirBuilder::new();
+    folders.recursive(true).mode(0o755).create(root)?;
+    let found = fs::symlink_metadata(root)?;
+    ensure!(
+        found.uid() == os::user_id() && found.mode() & 0o022 == 0,
+        "other users could change it"
+    );
+    let folder = root.join(concat!(
+        env!("CARGO_PKG_VERSION"),
+        "-",
+        env!("EMBEDDED_HASH")
+    ));
+    folders.create(&folder)?;
+    Ok(folder)
+}
+
+/// Renamed into place: writing over a library would crash the processes that have it mapped.
+fn write_unless_there(path: &Path, contents: &[u8]) -> Result<()> {
+    if fs::read(path).is_ok_and(|found| found == contents) {
+        return Ok(());
+    }
+    let draft = path.with_extension(group::unique_suffix());
+    let written = fs::write(&draft, contents)
+        .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)))
+        .and_then(|()| fs::rename(&draft, path));
+    Ok(written.inspect_err(|_| drop(fs::remove_file(&draft)))?)
+}
+
+/// Links `name` to `name.1`.
+fn link(folder: &Path, name: &str) -> Result<()> {
+    match std::os::unix::fs::symlink(format!("{name}.1"), folder.join(name)) {
+        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,10 @@
+//! Starting a program under the preload.
+
+mod job;
+pub mod libraries;
+mod simulate;
+mod supervise;
+
+pub use job::Job;
+pub use simulate::Simulate;
+pub use supervise::{could_not_start, end_as, supervise};

@@ -1,0 +1,52 @@
+//! The `vramcap` command. It starts programs under the preload, and reads their ledgers.
+
+mod commands;
+mod flags;
+mod launch;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use vramcap_core::text::printable;
+
+/// Our own failures, kept apart from a wrapped command's as `env` and `timeout` do.
+const OWN_FAILURE: u8 = 125;
+
+/// Makes a GPU look and behave like a smaller one, for unmodified CUDA programs
+#[derive(Parser)]
+#[command(name = "vramcap", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+/// Says one line on stderr, which may be closed.
+fn say(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(
+        std::io::stderr(),
+        "vramcap: {}",
+        printable(&message.to_string())
+    );
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { OWN_FAILURE } else { 0 });
+        }
+    };
+    cli.command.execute().unwrap_or_else(|error| {
+        // Whoever read our output has seen enough.
+        if error
+            .downcast_ref()
+            .is_some_and(|error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        say(format_args!("{error:#}"));
+        ExitCode::from(OWN_FAILURE)
+    })
+}
