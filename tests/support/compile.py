@@ -57,7 +57,6 @@ def build(name, arguments):
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
-            compiler = subprocess.run([*command, "-o", unfinished], capture_output=True, text=True)
-            assert compiler.returncode == 0, compiler.stderr
+            subprocess.run([*command, "-o", unfinished], check=True)
             unfinished.rename(output)
     return output
