@@ -3,6 +3,7 @@
 mod commands;
 mod flags;
 mod launch;
+mod monitor;
 
 use std::process::ExitCode;
 

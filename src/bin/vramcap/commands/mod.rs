@@ -1,18 +1,36 @@
 //! One module for each subcommand.
 
+mod env;
+mod health;
 mod run;
+mod serve;
+mod set;
+mod status;
+mod top;
 
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Run(run::Run),
+    Status(status::Status),
+    Top(top::Top),
+    Set(set::Set),
+    Health(health::Health),
+    Serve(serve::Serve),
+    Env(env::Env),
 }
 
 impl Command {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(command) => command.execute(),
+            Self::Status(command) => command.execute(),
+            Self::Top(command) => command.execute(),
+            Self::Set(command) => command.execute(),
+            Self::Health(command) => command.execute(),
+            Self::Serve(command) => command.execute(),
+            Self::Env(command) => command.execute(),
         }
     }
 }

@@ -1,0 +1,117 @@
+//! `vramcap top`: the living groups, redrawn until the user quits.
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use vramcap_core::text::printable;
+
+use crate::flags::SettingFlags;
+use crate::monitor::health::{Checkup, Rule};
+use crate::monitor::screen::Screen;
+use crate::monitor::{self, Whereabouts};
+
+/// The longest that a signal goes unnoticed.
+const SIGNAL_CHECK: Duration = Duration::from_millis(200);
+
+/// Watch the living groups: a bar and a history line for each device, and the members
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  vramcap top
+  vramcap top triton --interval 0.2
+
+Keys: q quits; the arrows, PgUp, PgDn, Home and End scroll. NO_COLOR turns colour off.")]
+pub struct Top {
+    /// Show only this group
+    group: Option<String>,
+    /// Seconds between updates
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_interval)]
+    interval: Duration,
+    #[command(flatten)]
+    settings: SettingFlags<Whereabouts>,
+    #[command(flatten)]
+    rule: Rule,
+}
+
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|s| (0.05..=3600.0).contains(s));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("expected 0.05 to 3600 seconds")
+}
+
+impl Top {
+    pub fn execute(self) -> Result<ExitCode> {
+        let only = self.group.as_deref().map(monitor::check_name).transpose()?;
+        let (state_dir, rule) = (self.settings.load()?.state_dir, self.rule.checked()?);
+        ensure!(
+            io::stdout().is_terminal(),
+            "top needs a terminal; use `vramcap status` in a pipe"
+        );
+        let look = || match monitor::open_each(&state_dir, only) {
+            Ok(groups) => groups
+                .into_iter()
+                .map(|(_, ledger)| rule.examine(ledger))
+                .collect(),
+            Err(error) => vec![Err(error)],
+        };
+        let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let placeholder = printable(&format!("no groups in {}", state_dir.display()));
+
+        // Dying of a signal would leave the terminal raw.
+        let stop = Arc::new(AtomicBool::new(false));
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT] {
+            signal_hook::flag::register(signal, stop.clone())?;
+        }
+        let watched = ratatui::try_init().and_then(|terminal| {
+            self.watch(terminal, Screen::new(colour, placeholder), look, &stop)
+        });
+        let restored = ratatui::try_restore();
+        watched.and(restored).context("cannot use the terminal")?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn watch(
+        &self,
+        mut terminal: DefaultTerminal,
+        mut screen: Screen,
+        look: impl Fn() -> Vec<io::Result<Checkup>>,
+        stop: &AtomicBool,
+    ) -> io::Result<()> {
+        let mut due = Instant::now();
+        while !stop.load(Ordering::Relaxed) {
+            if Instant::now() >= due {
+                screen.update(look());
+                due = Instant::now() + self.interval;
+            }
+            let page = terminal.draw(|frame| screen.draw(frame))?.area.height as isize - 1;
+            if !event::poll(
+                due.saturating_duration_since(Instant::now())
+                    .min(SIGNAL_CHECK),
+            )? {
+                continue;
+            }
+            let Event::Key(key) = event::read()? else {
+                continue;
+            };
+            match key.code {
+                KeyCode::Char('q') | KeyCode::Esc => break,
+                KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => break,
+                KeyCode::Up | KeyCode::Char('k') => screen.scroll(-1),
+                KeyCode::Down | KeyCode::Char('j') => screen.scroll(1),
+                KeyCode::PageUp => screen.scroll(-page),
+                KeyCode::PageDown => screen.scroll(page),
+                KeyCode::Home => screen.scroll(isize::MIN),
+                KeyCode::End => screen.scroll(isize::MAX),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! When a group counts as unhealthy. Nothing is remembered, so health comes back by itself.
+
+use std::io;
+
+use vramcap_core::ledger::{LONGEST_WINDOW_S, Ledger};
+use vramcap_core::size::Human;
+use vramcap_core::text::printable;
+
+use super::snapshot::Group;
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Health")]
+pub struct Rule {
+    /// Unhealthy once this many different seconds of the window have an unrecovered refusal
+    #[arg(long, value_name = "COUNT", default_value_t = 3)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=LONGEST_WINDOW_S as i64))]
+    refusals: u16,
+    /// How far back to look: 90, 90s, 5m or 1h
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_window)]
+    window: u64,
+    /// Also unhealthy while a device's use is above this share of its limit
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    above: Option<f64>,
+}
+
+fn parse_window(text: &str) -> Result<u64, String> {
+    let (number, unit) = [("s", 1), ("m", 60), ("h", 3600)]
+        .into_iter()
+        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
+        .unwrap_or((text, 1));
+    let seconds = number.parse().ok().and_then(|n: u64| n.checked_mul(unit));
+    // A refusal has a second in which to be recovered, so a shorter window would never see one.
+    seconds
+        .filter(|seconds| (2..=LONGEST_WINDOW_S).contains(seconds))
+        .ok_or_else(|| format!("expected 2 to {LONGEST_WINDOW_S} seconds, as in 90s or 5m"))
+}
+
+fn parse_percent(text: &str) -> Result<f64, String> {
+    match text.strip_suffix('%').unwrap_or(text).parse() {
+        Ok(share) if 0.0 < share && share < 1.0 && !text.ends_with('%') => {
+            Err("a fraction is ambiguous: write 90 or 90% for nine tenths".into())
+        }
+        Ok(percent) if (0.0..=100.0).contains(&percent) => Ok(percent),
+        _ => Err("expected a percentage from 0 to 100".into()),
+    }
+}
+
+/// A group's figures, with what the rule makes of them.
+pub struct Checkup {
+    pub group: Group,
+    pub unrecovered_seconds: usize,
+    /// Why it is unhealthy.
+    pub complaint: Option<String>,
+}
+
+impl Rule {
+    /// Refuses a rule that could never fail.
+    pub fn checked(self) -> anyhow::Result<Self> {
+        let Self {
+            refusals, window, ..
+        } = self;
+        anyhow::ensure!(
+            u64::from(refusals) <= window,
+            "--refusals {refusals} counts different seconds, and --window has only {window}"
+        );
+        Ok(self)
+    }
+
+    pub fn examine(&self, ledger: io::Result<Ledger>) -> io::Result<Checkup> {
+        let ledger = ledger?;
+        let group = Group::of(&ledger)?;
+        let unrecovered_seconds = ledger.unrecovered_seconds(self.window);
+        let complaint = if unrecovered_seconds >= self.refusals.into() {
+            Some(format!(
+                "unrecovered refusals in {unrecovered_seconds} of the last {} seconds{}",
+                self.window,
+                latest_refusal(&ledger).unwrap_or_default()
+            ))
+        } else {
+            self.overfull(&group)
+        };
+        Ok(Checkup {
+            group,
+            unrecovered_seconds,
+            complaint,
+        })
+    }
+
+    fn overfull(&self, group: &Group) -> Option<String> {
+        let above = self.above?;
+        let mut devices = group.devices.iter();
+        let device = devices.find(|device| device.percent_used() > above)?;
+        Some(format!(
+            "use is above {above}%: {} of {} on device {}",
+            Human(device.used),
+            Human(device.limit),
+            device.index
+        ))
+    }
+
+    /// One line that says how the group is; an error where that is unhealthy.
+    pub fn verdict(&self, name: &str, ledger: io::Result<Ledger>) -> Result<String, String> {
+        let complaint = self
+            .examine(ledger)
+            .map_or_else(|error| Some(error.to_string()), |found| found.complaint);
+        match complaint {
+            None => Ok(format!("{name}: healthy")),
+            Some(reason) => Err(printable(&format!("{name}: unhealthy: {reason}"))),
+        }
+    }
+}
+
+fn latest_refusal(ledger: &Ledger) -> Option<String> {
+    let on_card = |card| {
+        let refusals = ledger.refusal_groups(card).into_iter();
+        refusals.map(move |refusal| (card, refusal))
+    };
+    let (card, refusal) = ledger
+        .cards()
+        .into_iter()
+        .flat_map(on_card)
+        .filter(|(_, refusal)| refusal.count > refusal.recovered)
+        .max_by_key(|(_, refusal)| refusal.last_ms)?;
+    Some(format!(
+        "; {} (pid {}) last asked for {} on device {}, with {} of {} in use",
+        refusal.process,
+        refusal.pid,
+        Human(refusal.size),
+        ledger.identity(card).index,
+        Human(refusal.used),
+        Human(refusal.limit)
+    ))
+}

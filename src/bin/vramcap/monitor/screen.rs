@@ -1,0 +1,220 @@
+//! What `top` draws. Colour only ever repeats what the text and the shapes say.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{LineGauge, RenderDirection, Sparkline, Widget};
+use vramcap_core::size::Human;
+use vramcap_core::text::printable;
+
+use super::health::Checkup;
+use super::snapshot::{Device, Group};
+use super::table;
+
+/// More than any terminal has columns.
+const SAMPLES_KEPT: usize = 1024;
+const LABEL_WIDTH: u16 = 10;
+const FIGURES_WIDTH: u16 = 30;
+
+/// A group's name and start, and a device's UUID.
+type SeriesKey = (String, u64, String);
+
+pub struct Screen {
+    colour: bool,
+    /// What to say when there are no groups.
+    placeholder: String,
+    groups: Vec<io::Result<Checkup>>,
+    /// Each device's use at every update, the latest first.
+    history: BTreeMap<SeriesKey, VecDeque<u64>>,
+    first_row: usize,
+}
+
+/// One line of the screen.
+enum Row<'a> {
+    Text(Line<'a>),
+    Bar(&'a Device),
+    History(&'a Device, &'a VecDeque<u64>),
+}
+
+fn series_key(group: &Group, device: &Device) -> SeriesKey {
+    (
+        group.name.clone(),
+        group.started_unix_ms,
+        device.uuid.clone(),
+    )
+}
+
+impl Screen {
+    pub fn new(colour: bool, placeholder: String) -> Self {
+        Self {
+            colour,
+            placeholder,
+            groups: Vec::new(),
+            history: BTreeMap::new(),
+            first_row: 0,
+        }
+    }
+
+    pub fn update(&mut self, groups: Vec<io::Result<Checkup>>) {
+        let mut earlier = std::mem::take(&mut self.history);
+        for Checkup { group, .. } in groups.iter().flatten() {
+            for device in &group.devices {
+                let key = series_key(group, device);
+                let mut samples = earlier.remove(&key).unwrap_or_default();
+                samples.push_front(device.used);
+                samples.truncate(SAMPLES_KEPT);
+                self.history.insert(key, samples);
+            }
+        }
+        self.groups = groups;
+    }
+
+    pub fn scroll(&mut self, rows: isize) {
+        self.first_row = self.first_row.saturating_add_signed(rows);
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame<'_>) {
+        let [body, footer] =
+            Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+        let rows = self.rows(body.width.into());
+        let (count, height) = (rows.len(), usize::from(body.height));
+        let first = self.first_row.min(count.saturating_sub(height));
+        for (row, area) in rows.into_iter().skip(first).zip(body.rows()) {
+            self.draw_row(row, area, frame);
+        }
+        let mut keys = String::from(" q quit");
+        if count > height {
+            let (from, to) = (first + 1, first + height);
+            keys += &format!("   ↑ ↓ PgUp PgDn scroll   lines {from} to {to} of {count}");
+        }
+        frame.render_widget(Line::from(keys).reversed(), footer);
+        self.first_row = first;
+    }
+
+    fn rows(&self, width: usize) -> Vec<Row<'_>> {
+        let text = |text: String, style: Style| Row::Text(Line::styled(text, style));
+        let alarm = |message: &str| {
+            let lines = wrapped(&printable(message), width).into_iter();
+            lines.map(move |line| text(line, self.tint(Color::Red).bold()))
+        };
+        let mut rows = Vec::new();
+        if self.groups.is_empty() {
+            rows.push(text(self.placeholder.clone(), Style::new()));
+        }
+        for checkup in &self.groups {
+            if !rows.is_empty() {
+                rows.push(Row::Text(Line::default()));
+            }
+            let Checkup {
+                group, complaint, ..
+            } = match checkup {
+                Ok(found) => found,
+                Err(error) => {
+                    rows.extend(alarm(&error.to_string()));
+                    continue;
+                }
+            };
+            let title = wrapped(&table::title(group), width).into_iter();
+            rows.extend(title.map(|line| text(line, Style::new().bold())));
+            if let Some(reason) = complaint {
+                rows.extend(alarm(&format!("unhealthy: {reason}")));
+            }
+            if group.devices.is_empty() {
+                rows.push(text(table::NO_DEVICES.into(), Style::new()));
+            }
+            for device in &group.devices {
+                let samples = self.history.get(&series_key(group, device));
+                rows.push(Row::Bar(device));
+                rows.extend(samples.map(|samples| Row::History(device, samples)));
+                rows.push(text(details(device), Style::new()));
+            }
+            let mut members = table::members(group).into_iter();
+            rows.extend(
+                members
+                    .next()
+                    .map(|heading| text(heading, Style::new().bold())),
+            );
+            rows.extend(members.map(|line| text(line, Style::new())));
+        }
+        rows
+    }
+
+    fn draw_row(&self, row: Row<'_>, area: Rect, frame: &mut Frame<'_>) {
+        let [label, chart, figures] = Layout::horizontal([
+            Constraint::Length(LABEL_WIDTH),
+            Constraint::Fill(1),
+            Constraint::Length(FIGURES_WIDTH),
+        ])
+        .areas(area);
+        let buffer = frame.buffer_mut();
+        match row {
+            Row::Text(line) => line.render(area, buffer),
+            Row::Bar(device) => {
+                let percent = device.percent_used();
+                let colour = match percent {
+                    ..75.0 => Color::Green,
+                    ..90.0 => Color::Yellow,
+                    _ => Color::Red,
+                };
+                // The gauge leaves a space after its label, even an empty one.
+                LineGauge::default()
+                    .label(format!("  GPU {:<3}", device.index))
+                    .filled_symbol("█")
+                    .unfilled_symbol("░")
+                    .filled_style(self.tint(colour))
+                    .ratio((percent / 100.0).min(1.0))
+                    .render(label.union(chart), buffer);
+                let (used, limit) = (Human(device.used), Human(device.limit));
+                format!(" {percent:>3.0}%  {used} of {limit}").render(figures, buffer);
+            }
+            Row::History(device, samples) => {
+                "  history".render(label, buffer);
+                // Rounded up, so that any use at all leaves a mark.
+                let eighth = device.limit.div_ceil(8).max(1);
+                Sparkline::default()
+                    .data(samples.iter().map(|used| used.div_ceil(eighth).min(8)))
+                    .max(8)
+                    .direction(RenderDirection::RightToLeft)
+                    .style(self.tint(Color::Cyan))
+                    .render(chart, buffer);
+                format!(" peak  {}", Human(device.peak)).render(figures, buffer);
+            }
+        }
+    }
+
+    fn tint(&self, colour: Color) -> Style {
+        Style::new().fg(if self.colour { colour } else { Color::Reset })
+    }
+}
+
+fn details(device: &Device) -> String {
+    let largest = match device.largest_refused {
+        0 => String::new(),
+        bytes => format!(" (largest {})", Human(bytes)),
+    };
+    format!(
+        "{:indent$}refusals {}{largest}, spilled {}, {}",
+        "",
+        device.refusals,
+        Human(device.spilled),
+        printable(&device.name),
+        indent = LABEL_WIDTH.into()
+    )
+}
+
+fn wrapped(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.chars().count() + word.chars().count() < width => {
+                line.extend([" ", word]);
+            }
+            _ => lines.push(word.into()),
+        }
+    }
+    lines
+}

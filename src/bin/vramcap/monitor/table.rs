@@ -1,0 +1,110 @@
+//! A group as lines of text for 80 columns. Names come last, where any width does no harm.
+
+use std::fmt::Display;
+
+use vramcap_core::size::Human;
+use vramcap_core::text::printable;
+
+use super::snapshot::{Group, Holding, Member};
+
+pub const NO_DEVICES: &str = "  no process has used a device yet";
+
+/// `triton: 3 members, up 2m 5s, limit 8GiB`.
+pub fn title(group: &Group) -> String {
+    let count = group.members.len();
+    let plural = if count == 1 { "" } else { "s" };
+    let (name, age, settings) = (&group.name, age(group.age_ms / 1000), settings(group));
+    format!("{name}: {count} member{plural}, up {age}, {settings}")
+}
+
+pub fn settings(group: &Group) -> String {
+    if group.settings.is_empty() {
+        return "no limit".into();
+    }
+    let each = group.settings.iter();
+    let each: Vec<String> = each.map(|(key, value)| format!("{key} {value}")).collect();
+    each.join(", ")
+}
+
+fn age(seconds: u64) -> String {
+    let (minutes, hours) = (seconds / 60, seconds / 3600);
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{minutes}m {}s", seconds % 60),
+        3600..86_400 => format!("{hours}h {}m", minutes % 60),
+        _ => format!("{}d {}h", hours / 24, hours % 24),
+    }
+}
+
+/// A heading, and a line for each device.
+pub fn devices(group: &Group) -> Vec<String> {
+    if group.devices.is_empty() {
+        return vec![NO_DEVICES.into()];
+    }
+    let line = |[index, used, peak, limit, spilled, refusals, name]: [&dyn Display; 7]| {
+        format!("{index:>8} {used:>10} {peak:>10} {limit:>10} {spilled:>10} {refusals:>8}  {name}")
+    };
+    let mut lines = vec![line([
+        &"DEVICE",
+        &"USED",
+        &"PEAK",
+        &"LIMIT",
+        &"SPILLED",
+        &"REFUSALS",
+        &"NAME",
+    ])];
+    for device in &group.devices {
+        let (name, limit) = (printable(&device.name), Human(device.limit));
+        let name = name.trim_start_matches("NVIDIA ");
+        lines.push(line([
+            &device.index,
+            &Human(device.used),
+            &Human(device.peak),
+            if device.capped { &limit } else { &"none" },
+            &Human(device.spilled),
+            &device.refusals,
+            &shortened(name.trim_start_matches("GeForce "), 17),
+        ]));
+    }
+    lines
+}
+
+/// A heading, and a line for each member and device; nothing where there are no members.
+pub fn members(group: &Group) -> Vec<String> {
+    let line = |[pid, used, spilled, device, kind, name]: [&dyn Display; 6]| {
+        format!("{pid:>8} {used:>10} {spilled:>10} {device:>7}  {kind:<8}  {name}")
+    };
+    let describe = |member: &Member, holding: Option<&Holding>| {
+        let kinds = holding.iter().flat_map(|holding| &holding.used_by_kind);
+        let largest = kinds.max_by_key(|(_, bytes)| **bytes);
+        line([
+            &member.pid,
+            &Human(holding.map_or(0, |holding| holding.used)),
+            &Human(holding.map_or(0, |holding| holding.spilled)),
+            &holding.map_or("-".into(), |holding| holding.index.to_string()),
+            &largest.map_or("-", |(kind, _)| kind),
+            &shortened(&printable(&member.name), 30),
+        ])
+    };
+    let mut lines = Vec::new();
+    if !group.members.is_empty() {
+        lines.push(line([
+            &"PID", &"USED", &"SPILLED", &"DEVICE", &"MOSTLY", &"PROCESS",
+        ]));
+    }
+    for member in &group.members {
+        if member.devices.is_empty() {
+            lines.push(describe(member, None));
+        }
+        let holdings = member.devices.iter();
+        lines.extend(holdings.map(|holding| describe(member, Some(holding))));
+    }
+    lines
+}
+
+fn shortened(text: &str, width: usize) -> String {
+    if text.chars().count() <= width {
+        return text.into();
+    }
+    text.chars().take(width - 1).chain(['…']).collect()
+}
