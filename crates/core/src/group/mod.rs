@@ -11,6 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub(crate) use state_file::StateFile;
 use state_file::untrusted;
@@ -20,6 +21,9 @@ use crate::ledger::Ledger;
 use crate::os;
 
 const MAX_NAME_BYTES: usize = 128;
+/// Marks a group that is still being made. No group's name starts with a dot.
+const DRAFT_PREFIX: &str = ".vramcap-draft-";
+const DRAFT_LIFETIME: Duration = Duration::from_secs(3600);
 
 pub fn default_state_dir() -> PathBuf {
     format!("/dev/shm/vramcap-{}", os::user_id()).into()
@@ -55,15 +59,26 @@ pub fn in_group(name: &str, state_dir: &Path, error: &io::Error) -> io::Error {
     )
 }
 
+/// Makes the folder, for this user alone, unless it is there.
+pub fn make_state_dir(state_dir: &Path) -> io::Result<()> {
+    match DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(state_dir)
+    {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            Err(io::Error::other("that is not a folder"))
+        }
+        made => made,
+    }
+}
+
 /// Enters the group, making it with `budget` if nobody is in it. It lives at least as long as the
 /// returned ledger. The caller keeps other threads from forking meanwhile.
 pub fn join(state_dir: &Path, name: &str, budget: &Budget) -> io::Result<Ledger> {
     let attempt = || {
         check_name(name).map_err(io::Error::other)?;
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(state_dir)?;
+        make_state_dir(state_dir)?;
         // Each retry means that someone else made or removed the group just then.
         for _ in 0..1000 {
             let entered = match find(state_dir, name)? {
@@ -111,11 +126,23 @@ pub fn names(state_dir: &Path) -> io::Result<Vec<String>> {
     Ok(names)
 }
 
-/// Removes the state of every group that has ended.
+/// Removes the state of every group that has ended, or whose maker was killed halfway.
 pub fn tidy(state_dir: &Path) {
     for name in names(state_dir).unwrap_or_default() {
         // A flawed group is reported to whoever names it.
         let _ = find(state_dir, &name);
+    }
+    for entry in fs::read_dir(state_dir).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(DRAFT_PREFIX.as_bytes())
+            && age().is_some_and(|age| age > DRAFT_LIFETIME)
+            && check_private(&entry.path()).is_ok()
+        {
+            let _ = fs::remove_dir_all(entry.path());
+        }
     }
 }
 
@@ -163,10 +190,13 @@ fn find(state_dir: &Path, name: &str) -> io::Result<Option<Ledger>> {
     unless_gone(look()).map(Option::flatten)
 }
 
-/// None if a rival was quicker.
+/// None if a rival was quicker, or if we were stopped for so long that the draft was tidied away.
 fn create(state_dir: &Path, name: &str, budget: &Budget) -> io::Result<Option<Ledger>> {
     let unique = unique_suffix();
-    let (draft, folder) = (state_dir.join(format!(".{unique}")), state_dir.join(name));
+    let (draft, folder) = (
+        state_dir.join(format!("{DRAFT_PREFIX}{unique}")),
+        state_dir.join(name),
+    );
     DirBuilder::new().mode(0o700).create(&draft)?;
     let made = StateFile::create(name, draft.join(format!("{unique}.ledger")), budget).and_then(
         |mut ledger| {
@@ -182,7 +212,7 @@ fn create(state_dir: &Path, name: &str, budget: &Budget) -> io::Result<Option<Le
     let _ = fs::remove_dir_all(&draft);
     if !matches!(
         error.kind(),
-        ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
+        ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists | ErrorKind::NotFound
     ) {
         return Err(error);
     }
