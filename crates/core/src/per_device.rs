@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::size::{Size, SizeError};
+use crate::text::abridged;
 
 /// What a setting needs to know of a card.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,7 +45,8 @@ impl Selector {
             (Ok(index), _) => Ok(Self::Index(index)),
             (_, Some(digits)) => Ok(Self::Uuid(digits.to_ascii_lowercase())),
             _ => Err(format!(
-                "{text:?} is no device: expected an index or GPU-<uuid>"
+                "{:?} is no device: expected an index or GPU-<uuid>",
+                abridged(text)
             )),
         }
     }

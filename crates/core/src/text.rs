@@ -14,6 +14,14 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// The start of `text`, short enough to quote in a message.
+pub fn abridged(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

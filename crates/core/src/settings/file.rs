@@ -9,6 +9,10 @@ use toml::{Table, Value};
 use super::Key;
 use crate::per_device::Selector;
 use crate::size::MIB;
+use crate::text::abridged;
+
+/// Far more than a machine has; every program that uses CUDA pays for reading them.
+const MAX_DEVICE_TABLES: usize = 256;
 
 /// The file's settings, weakest first: a `[device.N]` table overrides the top level.
 pub fn read(path: &Path) -> Result<Vec<(Key, String)>, String> {
@@ -33,7 +37,8 @@ fn decode(bytes: &[u8]) -> Option<String> {
         [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
         _ => String::from_utf8(bytes.to_vec()).ok()?,
     };
-    Some(text.trim_start_matches('\u{feff}').to_owned())
+    let text = text.trim_start_matches('\u{feff}');
+    Some(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
@@ -44,7 +49,11 @@ fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
         return Ok(settings);
     };
     const SHAPE: &str = "device holds a table for each card, such as [device.0]";
-    for (device, table) in devices.as_table().ok_or(SHAPE)? {
+    let devices = devices.as_table().ok_or(SHAPE)?;
+    if devices.len() > MAX_DEVICE_TABLES {
+        return Err(format!("it names more than {MAX_DEVICE_TABLES} devices"));
+    }
+    for (device, table) in devices {
         let table = table.as_table().ok_or(SHAPE)?;
         let device = Selector::parse(device)?;
         for (key, value) in entries(table)? {
@@ -76,6 +85,7 @@ fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
 
 fn entries(table: &Table) -> Result<Vec<(Key, String)>, String> {
     let entry = |(name, value): (&String, &Value)| {
+        let name = &abridged(name);
         let key = match Key::named(name) {
             Some(Key::Config) => return Err("one config file cannot name another".into()),
             Some(key) => key,
@@ -109,14 +119,17 @@ fn describe(error: &toml::de::Error, text: &str) -> String {
         .and_then(|span| text.get(..span.start))
         .unwrap_or_default();
     let index = before.matches('\n').count();
-    let line: String = text
-        .lines()
-        .nth(index)
-        .unwrap_or_default()
-        .chars()
-        .take(80)
-        .collect();
-    format!("line {} ({}): {}", index + 1, line.trim(), error.message())
+    let line = text.lines().nth(index).unwrap_or_default();
+    // What a web page or a word processor puts in looks right on the screen.
+    let cause = match line.chars().find(|c| !c.is_ascii() && !c.is_alphanumeric()) {
+        Some(odd) => format!(
+            "{}; the line holds U+{:04X}: retype it with plain spaces and quotes",
+            error.message(),
+            u32::from(odd)
+        ),
+        None => error.message().into(),
+    };
+    format!("line {} ({}): {cause}", index + 1, abridged(line.trim()))
 }
 
 #[cfg(test)]
@@ -142,6 +155,8 @@ mod tests {
         for (text, cause) in [
             ("limt = \"1G\"", "did you mean \"limit\""),
             ("\nlimit = 8GiB", "line 2 (limit = 8GiB)"),
+            ("limit =\u{a0}\"1G\"", "U+00A0"),
+            ("limit = \u{201c}1G\u{201d}", "U+201C"),
             ("limit = true", "limit must be text"),
             ("[device.0]\ngroup = \"a\"", "group cannot be set under"),
             ("[device]\nlimit = \"1G\"", "[device.0]"),

@@ -15,7 +15,7 @@ use crate::budget::Budget;
 use crate::group;
 use crate::os;
 use crate::per_device::PerDevice;
-use crate::text::printable;
+use crate::text::{abridged, printable};
 
 /// Carries the budgets of the enclosing `vramcap run`s, outermost first, so that an inner one
 /// can only tighten them, even where the group has to be made anew.
@@ -159,6 +159,7 @@ impl Settings {
     fn set(&mut self, key: Key, value: &OsStr, origin: Origin) -> Result<(), SettingsError> {
         self.assign(key, value).map_err(|cause| {
             let place = origin.describe(key);
+            let value = abridged(&value.to_string_lossy());
             SettingsError(format!(
                 "invalid {} {value:?} (from {place}): {cause}",
                 key.name()
@@ -170,8 +171,7 @@ impl Settings {
 
     fn assign(&mut self, key: Key, value: &OsStr) -> Result<(), String> {
         let text = value.to_string_lossy();
-        // Absolute, because the program may change its working directory.
-        let path = || std::path::absolute(value).map_err(|error| error.to_string());
+        let path = || absolute_path(value);
         match key {
             Key::Overhead => self
                 .overhead
@@ -220,6 +220,17 @@ impl Settings {
     pub fn founding_budget(&self) -> &Budget {
         self.enclosing.first().unwrap_or(&self.budget)
     }
+}
+
+/// Absolute, because the program may change its working directory.
+fn absolute_path(value: &OsStr) -> Result<PathBuf, String> {
+    if value.as_encoded_bytes().contains(&0) {
+        return Err("a path cannot hold a NUL character".into());
+    }
+    if Path::new(value).starts_with("~") {
+        return Err("only a shell expands ~: write the whole path".into());
+    }
+    std::path::absolute(value).map_err(|error| error.to_string())
 }
 
 /// `VRAMCAP_LIMT` would leave a program uncapped. Names far from any setting are someone else's.
