@@ -1,0 +1,180 @@
+//! What each parser must do with any bytes at all. The property tests and `scripts/fuzz` share
+//! these. Each check panics on a fault, and returns whether the input was accepted.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use vramcap_core::budget::Budget;
+use vramcap_core::group;
+use vramcap_core::ledger::layout::State;
+use vramcap_core::ledger::{Ceilings, Kind, Ledger, Member, NameId, Refusal, Tally};
+use vramcap_core::per_device::{Grammar, Identity, PerDevice};
+use vramcap_core::report::{Refuser, Report};
+use vramcap_core::settings::{Key, Settings};
+use vramcap_core::size::{GIB, MIB, Size};
+
+pub const LIMIT: Grammar = Grammar {
+    no_size: "none",
+    zero_is_fine: false,
+};
+
+pub fn card(index: u32) -> Identity {
+    Identity {
+        uuid: format!("GPU-{index:x}abcdef0-0000"),
+        index,
+        name: "Test card".into(),
+        real_total: 12 * GIB,
+    }
+}
+
+pub fn size(input: &[u8]) -> bool {
+    let Ok(size) = String::from_utf8_lossy(input).parse::<Size>() else {
+        return false;
+    };
+    assert_eq!(size.to_string().parse(), Ok(size));
+    assert!(matches!(size, Size::Bytes(_)) || size.of(GIB) <= GIB);
+    true
+}
+
+pub fn device_list(input: &[u8]) -> bool {
+    let Ok(sizes) = PerDevice::parse(&String::from_utf8_lossy(input), LIMIT) else {
+        return false;
+    };
+    assert!(sizes.is_given());
+    assert_eq!(PerDevice::parse(&sizes.spell(LIMIT), LIMIT), Ok(sizes));
+    true
+}
+
+pub fn budget(input: &[u8]) -> bool {
+    let Ok(budget) = String::from_utf8_lossy(input).parse::<Budget>() else {
+        return false;
+    };
+    let limits = budget.limits(&card(0));
+    assert!(limits.total(GIB) <= limits.ceiling() && limits.ceiling() <= limits.real_total);
+    assert_eq!(budget.to_string().parse(), Ok(budget));
+    true
+}
+
+pub fn load_config(input: &[u8], folder: &Path) -> Result<Settings, String> {
+    let path = folder.join("config.toml");
+    fs::write(&path, input).unwrap();
+    Settings::from_sources(&[(Key::Config, path.into())], &BTreeMap::new())
+        .map_err(|error| error.to_string())
+}
+
+/// A refusal is one short line; what is accepted reaches a child unchanged, through variables.
+pub fn config_file(input: &[u8]) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = match load_config(input, folder.path()) {
+        Ok(settings) => settings,
+        Err(error) => {
+            assert!(error.contains("config.toml"), "{error}");
+            assert!(!error.contains(char::is_control), "{error:?}");
+            assert!(error.chars().count() < 1500, "{error}");
+            return false;
+        }
+    };
+    let variables = settings.variables().into_iter();
+    let environment: BTreeMap<OsString, OsString> = variables
+        .inspect(|(_, value)| assert!(!value.as_encoded_bytes().contains(&0), "{value:?}"))
+        .map(|(name, value)| (name.into(), value))
+        .collect();
+    let inherited = Settings::from_sources(&[], &environment).unwrap();
+    for key in Key::ALL {
+        assert_eq!(inherited.value(*key), settings.value(*key));
+    }
+    true
+}
+
+/// Does a little of all that a member does.
+fn work(ledger: Ledger) -> std::io::Result<Member> {
+    let member = Member::new(ledger, "worker")?;
+    let ledger = member.ledger();
+    let card = ledger.register(&card(0))?;
+    let name = ledger.intern("libexample.so");
+    ledger.start_reporting();
+    ledger.mark_phase(name);
+    let (account, mut tally) = (member.account(card), Tally::default());
+    let ceilings = Ceilings {
+        group: 4 * GIB,
+        ..Ceilings::NONE
+    };
+    for bytes in [GIB, 4 * GIB] {
+        if let Some(reservation) = account.reserve(bytes, ceilings) {
+            tally.commit(reservation, Kind::Plain, name);
+        }
+    }
+    tally.commit_spill(member.host_account().force(MIB), card);
+    let refusal = member.record_refusal(&Refusal {
+        card,
+        size: 4 * GIB,
+        caller: name,
+        phase: NameId::UNKNOWN,
+        refuser: Refuser::Vramcap,
+        code: 2,
+        limit: 4 * GIB,
+        total: 4 * GIB,
+        real_free: Some(GIB),
+    });
+    ledger.recover(refusal, 1);
+    ledger.unrecovered_seconds(60);
+    ledger.reset_recent_peak(card);
+    Ok(member)
+}
+
+fn busy_group(state_dir: &Path) -> Member {
+    let budget = "limit=4GiB,1=50%;spill=1GiB".parse().unwrap();
+    work(group::join(state_dir, "group", &budget).unwrap()).unwrap()
+}
+
+/// Damages a living group's file, then reads the group and works in it.
+///
+/// Every ten bytes of `input` choose a word that is in use, or the next one, and its new value.
+pub fn group_state(input: &[u8]) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let _founder = busy_group(folder.path());
+    let mut entries = fs::read_dir(folder.path().join("group")).unwrap();
+    let path = entries.next().unwrap().unwrap().path();
+    let file = OpenOptions::new().read(true).write(true).open(path);
+    let file = file.unwrap();
+    let mut offsets = Vec::new();
+    for part in [0..State::slot_bytes(0).end, State::history_bytes(0)] {
+        let mut bytes = vec![0; part.len()];
+        file.read_exact_at(&mut bytes, part.start as u64).unwrap();
+        let words = part.step_by(8).zip(bytes.as_chunks().0);
+        let in_use = words.filter(|(offset, word)| *offset < 128 || **word != [0; 8]);
+        offsets.extend(in_use.flat_map(|(offset, _)| [offset, offset + 8]));
+    }
+    for [low, high, value @ ..] in input.as_chunks::<10>().0 {
+        let offset = offsets[usize::from(u16::from_le_bytes([*low, *high])) % offsets.len()];
+        file.write_all_at(value, offset as u64).unwrap();
+    }
+
+    let joined = group::join(folder.path(), "group", &Budget::default());
+    let Ok(member) = joined.and_then(work) else {
+        return false;
+    };
+    let written = Report::of(member.ledger()).map(|made| serde_json::to_vec(&made).unwrap());
+    written.is_ok_and(|json| {
+        assert!(report(&json));
+        true
+    })
+}
+
+/// A report with every part filled in.
+pub fn sample_report() -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    serde_json::to_vec(&Report::of(busy_group(folder.path()).ledger()).unwrap()).unwrap()
+}
+
+pub fn report(input: &[u8]) -> bool {
+    let parse = |json: &[u8]| serde_json::from_slice::<Report>(json).ok();
+    let Some(report) = parse(input) else {
+        return false;
+    };
+    assert_eq!(parse(&serde_json::to_vec(&report).unwrap()), Some(report));
+    true
+}
