@@ -13,9 +13,19 @@ use vramcap_core::text::printable;
 /// Our own failures, kept apart from a wrapped command's as `env` and `timeout` do.
 const OWN_FAILURE: u8 = 125;
 
+const EXAMPLES: &str = "\
+Examples:
+  vramcap run --limit 8GiB -- python train.py
+  vramcap run --headroom 256MiB --spill 4GiB -- trtllm-build --checkpoint_dir ckpt
+  vramcap run --report report.json -- python train.py
+  vramcap explain report.json
+  vramcap doctor
+
+With no GPU, add --simulate 12GiB to run. For a command's options: vramcap help COMMAND";
+
 /// Makes a GPU look and behave like a smaller one, for unmodified CUDA programs
 #[derive(Parser)]
-#[command(name = "vramcap", version)]
+#[command(name = "vramcap", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,

@@ -2,6 +2,7 @@
 
 mod env;
 mod health;
+mod manual;
 mod run;
 mod serve;
 mod set;
@@ -19,6 +20,8 @@ pub enum Command {
     Health(health::Health),
     Serve(serve::Serve),
     Env(env::Env),
+    Completions(manual::Completions),
+    Man(manual::Man),
 }
 
 impl Command {
@@ -31,6 +34,8 @@ impl Command {
             Self::Health(command) => command.execute(),
             Self::Serve(command) => command.execute(),
             Self::Env(command) => command.execute(),
+            Self::Completions(command) => command.execute(),
+            Self::Man(command) => command.execute(),
         }
     }
 }

@@ -38,7 +38,7 @@ pub fn preload() -> Result<PathBuf> {
 pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
     in_first_usable_folder(|folder| {
         let folder = folder.join(if wsl { "sim-wsl" } else { "sim" });
-        fs::create_dir_all(&folder)?;
+        make_folder(&folder)?;
         write_unless_there(&folder.join("libnvidia-ml.so.1"), NVML)?;
         write_unless_there(
             &folder.join("libcuda.so.1"),
@@ -109,9 +109,7 @@ fn prepare_folder(root: &Path) -> Result<PathBuf> {
         root.is_absolute() && !root.as_os_str().as_encoded_bytes().iter().any(is_special),
         "the loader needs an absolute path with no space, colon, semicolon or $"
     );
-    // Readable by all, so that a child which changes user is still capped.
-    let mut folders = DirBuilder::new();
-    folders.recursive(true).mode(0o755).create(root)?;
+    make_folder(root)?;
     let found = fs::symlink_metadata(root)?;
     ensure!(
         found.uid() == os::user_id() && found.mode() & 0o022 == 0,
@@ -122,8 +120,13 @@ fn prepare_folder(root: &Path) -> Result<PathBuf> {
         "-",
         env!("EMBEDDED_HASH")
     ));
-    folders.create(&folder)?;
+    make_folder(&folder)?;
     Ok(folder)
+}
+
+/// Readable by all, so that a child which changes user is still capped.
+fn make_folder(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
 
 /// Renamed into place: writing over a library would crash the processes that have it mapped.
