@@ -1,0 +1,1 @@
+"""One suite for the simulated card and for real GPUs. `scripts/gpu-check` runs it."""

@@ -1,0 +1,13 @@
+"""vramcap on top of the driver. Each check passes or fails, by what NVML shows from outside."""
+
+from . import cost, frameworks, limits, replays, routes, runtime, spill
+
+CASES = [
+    *routes.CASES,
+    *limits.CASES,
+    *spill.CASES,
+    *replays.CASES,
+    *runtime.CASES,
+    *frameworks.CASES,
+    *cost.CASES,
+]
