@@ -1,5 +1,7 @@
 //! The JSON report: a copy of a ledger. Sizes are bytes; times are milliseconds since its start.
 
+mod read;
+
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -9,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::budget::Budget;
 use crate::ledger::{CardId, Ledger, OverheadMethod};
-use crate::os;
+use crate::{host_memory, os};
+
+pub use read::{MAX_BYTES, ReadError};
 
 pub const FORMAT_VERSION: u64 = 1;
 /// Stands for a name that could not be found out.
@@ -29,6 +33,12 @@ pub struct Report {
     pub duration_ms: u64,
     /// The group's settings that were given, as they would be written.
     pub settings: BTreeMap<String, String>,
+    /// How many processes reached a hook.
+    #[serde(default)]
+    pub processes: u64,
+    /// The host memory that could have been spilled to, when the report was made.
+    #[serde(default)]
+    pub host_available: Option<u64>,
     pub phases: Vec<Phase>,
     pub devices: Vec<Device>,
     /// What a reader should know before trusting the figures or the job's output.
@@ -160,6 +170,8 @@ impl Report {
                 .given()
                 .map(|(key, _)| (key.name().into(), budget.spell(key)))
                 .collect(),
+            processes: ledger.joined(),
+            host_available: Some(host_memory::available()),
             phases: ledger.phases(),
             notes: notes(&devices),
             devices,

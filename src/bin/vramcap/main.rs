@@ -1,9 +1,13 @@
 //! The `vramcap` command. It starts programs under the preload, and reads their ledgers.
 
 mod commands;
+mod doctor;
+mod explain;
+mod fit;
 mod flags;
 mod launch;
 mod monitor;
+mod verdict;
 
 use std::process::ExitCode;
 

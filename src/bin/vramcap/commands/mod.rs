@@ -1,6 +1,9 @@
 //! One module for each subcommand.
 
+mod doctor;
 mod env;
+mod explain;
+mod fit;
 mod health;
 mod manual;
 mod run;
@@ -19,9 +22,15 @@ pub enum Command {
     Set(set::Set),
     Health(health::Health),
     Serve(serve::Serve),
+    Explain(explain::Explain),
+    Fit(fit::Fit),
+    Doctor(doctor::Doctor),
     Env(env::Env),
     Completions(manual::Completions),
     Man(manual::Man),
+    /// One of `doctor`'s experiments
+    #[command(hide = true, subcommand)]
+    Probe(crate::doctor::Probe),
 }
 
 impl Command {
@@ -33,9 +42,13 @@ impl Command {
             Self::Set(command) => command.execute(),
             Self::Health(command) => command.execute(),
             Self::Serve(command) => command.execute(),
+            Self::Explain(command) => command.execute(),
+            Self::Fit(command) => command.execute(),
+            Self::Doctor(command) => command.execute(),
             Self::Env(command) => command.execute(),
             Self::Completions(command) => command.execute(),
             Self::Man(command) => command.execute(),
+            Self::Probe(command) => command.execute(),
         }
     }
 }

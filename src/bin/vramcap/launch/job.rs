@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use vramcap_core::group;
 use vramcap_core::ledger::Ledger;
-use vramcap_core::report::Report;
+use vramcap_core::report::{Exit, Report};
 use vramcap_core::settings::{Key, Origin, Settings};
 
 use super::{Simulate, libraries};
@@ -51,6 +51,16 @@ impl Job {
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    /// What the group has done so far, as the doing of the command `words`.
+    pub fn report(&self, words: &[OsString], exit: Exit) -> Result<Report> {
+        let command = words.iter().map(|word| word.to_string_lossy().into());
+        Ok(Report {
+            command: command.collect(),
+            exit: Some(exit),
+            ..Report::of(&self.ledger)?
+        })
     }
 
     /// `words` is the program and its arguments.

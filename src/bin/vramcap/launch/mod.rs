@@ -2,8 +2,10 @@
 
 mod job;
 pub mod libraries;
+pub mod preloadable;
 mod simulate;
 mod supervise;
+pub mod trial;
 
 pub use job::Job;
 pub use simulate::Simulate;

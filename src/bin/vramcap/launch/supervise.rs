@@ -7,6 +7,7 @@ use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use libc::{c_int, pid_t, sigset_t};
 use vramcap_core::report::Exit;
@@ -18,28 +19,14 @@ const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, li
 pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
     let signals = HeldSignals::hold();
     if wait_for_all {
-        // SAFETY: this prctl takes no pointers.
-        unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
+        adopt_orphans();
     }
-    let inherited = signals.inherited;
-    // SAFETY: the closure makes only async-signal-safe system calls.
-    unsafe {
-        command.pre_exec(move || {
-            inherited.restore();
-            // The one signal that cannot be passed on.
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            Ok(())
-        })
-    };
-    let child = command.spawn()?.id() as pid_t;
+    let child = signals.spawn(&mut command)?;
     let mut exit = None;
     loop {
         let children_left = reap(|pid, status| {
             if pid == child {
-                exit = status
-                    .code()
-                    .map(Exit::Code)
-                    .or(status.signal().map(Exit::Signal));
+                exit = exit_of(status);
             }
         });
         if let Some(exit) = exit.filter(|_| !(wait_for_all && children_left)) {
@@ -49,7 +36,7 @@ pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
             for pid in if exit.is_none() {
                 vec![child]
             } else {
-                adopted()
+                children()
             } {
                 // SAFETY: kill takes no pointers, and an unreaped child's pid is still its own.
                 unsafe { libc::kill(pid, signal) };
@@ -58,8 +45,18 @@ pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
     }
 }
 
+pub(super) fn adopt_orphans() {
+    // SAFETY: this prctl takes no pointers.
+    unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
+}
+
+pub(super) fn exit_of(status: ExitStatus) -> Option<Exit> {
+    let signal = status.signal().map(Exit::Signal);
+    status.code().map(Exit::Code).or(signal)
+}
+
 /// Collects the children that have ended, and says whether any are left.
-fn reap(mut ended: impl FnMut(pid_t, ExitStatus)) -> bool {
+pub(super) fn reap(mut ended: impl FnMut(pid_t, ExitStatus)) -> bool {
     loop {
         let mut status = 0;
         // SAFETY: `status` is valid for writing.
@@ -70,9 +67,13 @@ fn reap(mut ended: impl FnMut(pid_t, ExitStatus)) -> bool {
     }
 }
 
-/// The orphans that have become our children.
-fn adopted() -> Vec<pid_t> {
+/// Our children, with the orphans that have become so.
+pub(super) fn children() -> Vec<pid_t> {
     let own = std::process::id().to_string();
+    // The /proc of another PID namespace would name the wrong processes.
+    if std::fs::read_link("/proc/self").ok() != Some(own.as_str().into()) {
+        return Vec::new();
+    }
     let is_ours = |pid: &pid_t| {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         status.lines().any(|line| {
@@ -105,13 +106,13 @@ impl Inherited {
 }
 
 /// Signals wait for us to take them, for as long as this lives.
-struct HeldSignals {
+pub(super) struct HeldSignals {
     held: sigset_t,
     inherited: Inherited,
 }
 
 impl HeldSignals {
-    fn hold() -> Self {
+    pub(super) fn hold() -> Self {
         // SAFETY: zeroes are a valid sigset_t, and every pointer is to a local.
         unsafe {
             let (mut held, mut mask) = (zeroed(), zeroed());
@@ -127,6 +128,30 @@ impl HeldSignals {
                 inherited: Inherited { mask, on_child },
             }
         }
+    }
+
+    /// Starts `command` with signals as we found them.
+    pub(super) fn spawn(&self, command: &mut Command) -> io::Result<pid_t> {
+        let inherited = self.inherited;
+        // SAFETY: the closure makes only async-signal-safe system calls.
+        unsafe {
+            command.pre_exec(move || {
+                inherited.restore();
+                // The one signal that cannot be passed on.
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                Ok(())
+            })
+        };
+        Ok(command.spawn()?.id() as pid_t)
+    }
+
+    pub(super) fn next_within(&self, time: Duration) -> Option<c_int> {
+        let time = libc::timespec {
+            tv_sec: time.as_secs() as i64,
+            tv_nsec: time.subsec_nanos().into(),
+        };
+        // SAFETY: the set and the timeout are valid for reading, and the details may be null.
+        Some(unsafe { libc::sigtimedwait(&self.held, null_mut(), &time) }).filter(|got| *got > 0)
     }
 
     /// Waits for a signal. What the terminal sends has reached the command already, except a
@@ -146,12 +171,7 @@ impl HeldSignals {
 impl Drop for HeldSignals {
     fn drop(&mut self) {
         // One that arrived as the command ended was meant for it, and must not cost the report.
-        let at_once = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        };
-        // SAFETY: the set and the timeout are valid for reading, and the details may be null.
-        while unsafe { libc::sigtimedwait(&self.held, null_mut(), &at_once) } > 0 {}
+        while self.next_within(Duration::ZERO).is_some() {}
         self.inherited.restore();
     }
 }

@@ -1,0 +1,279 @@
+//! Finds out by trying what holds on this machine.
+
+mod lab;
+mod probe;
+pub mod text;
+
+use std::env;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::Serialize;
+use vramcap_core::ledger::OverheadMethod;
+use vramcap_core::report::{Refuser, Report};
+use vramcap_core::settings::{Key, Settings, SettingsError};
+use vramcap_core::size::{Human, Size};
+use vramcap_core::{group, host_memory};
+
+use crate::launch::Simulate;
+use crate::verdict::HEADROOM;
+use crate::verdict::words::OUT_OF_MEMORY;
+use lab::{Answer, Lab};
+pub use probe::Probe;
+use probe::{CAP, Card, Route, RouteAnswer, SpillKind, Survey};
+
+const MPS_LIMIT: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
+
+#[derive(Default, Serialize)]
+pub struct Findings {
+    /// What is wrong; empty when the cap can be relied on here.
+    pub problems: Vec<String>,
+    driver: Option<Driver>,
+    devices: Vec<Device>,
+    mps_limit: Option<String>,
+    routes: Vec<RouteFinding>,
+    spill: Vec<SpillFinding>,
+    settings: Vec<Setting>,
+}
+
+#[derive(Serialize)]
+struct Driver {
+    library: Option<String>,
+    version: Option<String>,
+    cuda_version: String,
+    simulated: bool,
+    wsl: bool,
+}
+
+#[derive(Serialize)]
+struct Device {
+    #[serde(flatten)]
+    card: Card,
+    suggested_headroom: Option<u64>,
+    /// What the settings in force come to: enforced, and shown.
+    limit: Option<u64>,
+    shown: Option<u64>,
+    /// Whether NVML's figure for a process can be trusted; none if no context could be made.
+    per_process_figure: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Holds,
+    Escapes,
+    Failed,
+    NotTried,
+}
+
+#[derive(Serialize)]
+struct RouteFinding {
+    route: Route,
+    status: Status,
+    detail: Option<String>,
+}
+
+#[derive(Serialize)]
+struct SpillFinding {
+    kind: SpillKind,
+    largest: u64,
+    tried_up_to: u64,
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Setting {
+    name: &'static str,
+    value: Option<String>,
+    /// A flag, a variable, a file's path, or `default`.
+    origin: String,
+}
+
+impl Findings {
+    pub fn gather(
+        settings: Result<Settings, SettingsError>,
+        simulate: &Simulate,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut found = Self {
+            mps_limit: env::var(MPS_LIMIT).ok().filter(|limit| !limit.is_empty()),
+            ..Self::default()
+        };
+        let settings = settings.map_err(|error| found.problems.push(error.to_string()));
+        let settings = settings.ok();
+        found.settings = settings.iter().flat_map(in_force).collect();
+        let state_dir = settings.as_ref().map(|settings| settings.state_dir.clone());
+        let lab = Lab::new(
+            simulate,
+            state_dir.unwrap_or_else(group::default_state_dir),
+            timeout,
+        );
+        match lab.without_preload::<Survey>(&["survey"])? {
+            Err(why) => found.problems.push(format!("No usable GPU: {why}")),
+            Ok(survey) => {
+                if let Err(error) = found.examine(&lab, survey, settings.as_ref()) {
+                    found.problems.push(format!("{error:#}"));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn examine(&mut self, lab: &Lab, survey: Survey, settings: Option<&Settings>) -> Result<()> {
+        self.driver = Some(Driver {
+            library: survey.library,
+            version: survey.version,
+            cuda_version: survey.cuda_version,
+            simulated: survey.simulated,
+            wsl: survey.wsl,
+        });
+        let describe = |card| Device::of(card, survey.wsl, settings);
+        self.devices = survey.cards.into_iter().map(describe).collect();
+        for (ordinal, device) in self.devices.iter_mut().enumerate() {
+            match lab.under(&[], &["context", &ordinal.to_string()])? {
+                (Ok(()), report) => device.per_process_figure = Some(has_own_figure(&report)),
+                (Err(why), _) => {
+                    let index = device.card.index;
+                    self.problems
+                        .push(format!("GPU {index} cannot be used: {why}"));
+                }
+            }
+        }
+        let first = self.devices.first();
+        let Some(first) = first.filter(|device| device.per_process_figure.is_some()) else {
+            return Ok(());
+        };
+        let most = spill_to_try(&first.card, settings);
+        self.try_routes(lab)?;
+        self.try_spill(lab, most)
+    }
+
+    fn try_routes(&mut self, lab: &Lab) -> Result<()> {
+        for &route in Route::value_variants() {
+            let (answer, report) = lab.under(&small_cap(), &["route", &names(route).0])?;
+            let (status, detail) = judge(answer, &report);
+            if let (Status::Escapes | Status::Failed, Some(detail)) = (status, &detail) {
+                let route = names(route).1;
+                self.problems.push(format!("Route \"{route}\": {detail}"));
+            }
+            self.routes.push(RouteFinding {
+                route,
+                status,
+                detail,
+            });
+        }
+        Ok(())
+    }
+
+    fn try_spill(&mut self, lab: &Lab, most: u64) -> Result<()> {
+        let mut settings = small_cap();
+        settings.push((Key::Spill, Size::Bytes(most.max(CAP)).to_string()));
+        for &kind in SpillKind::value_variants() {
+            let probe = ["spill", &names(kind).0, &most.to_string()];
+            let (answer, report) = lab.under::<u64>(&settings, &probe)?;
+            // A block that got past the cap was granted too, but not spilled.
+            let spilled = report
+                .devices
+                .iter()
+                .map(|device| device.spilled_peak)
+                .max();
+            if let Err(why) = &answer {
+                let kind = names(kind).1;
+                self.problems.push(format!("Spill for {kind}: {why}"));
+            }
+            self.spill.push(SpillFinding {
+                kind,
+                largest: answer.clone().unwrap_or(0).min(spilled.unwrap_or(0)),
+                tried_up_to: most,
+                error: answer.err(),
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    fn of(card: Card, wsl: bool, settings: Option<&Settings>) -> Self {
+        let others = card.others.unwrap_or(0);
+        let limits = settings.map(|settings| settings.budget.limits(&card.identity()));
+        let limits = limits.filter(|limits| limits.is_capped());
+        Self {
+            // Windows can take memory at any time, even if it holds little now.
+            suggested_headroom: (wsl || others >= HEADROOM / 4).then_some(HEADROOM),
+            limit: limits.map(|limits| limits.ceiling()),
+            shown: limits.map(|limits| limits.total(others)),
+            per_process_figure: None,
+            card,
+        }
+    }
+}
+
+/// A value's name on the command line, and its description.
+fn names(value: impl ValueEnum) -> (String, String) {
+    let both = value.to_possible_value().map(|value| {
+        let description = value.get_help().map(ToString::to_string);
+        (value.get_name().into(), description.unwrap_or_default())
+    });
+    both.unwrap_or_default()
+}
+
+fn in_force(settings: &Settings) -> impl Iterator<Item = Setting> {
+    Key::ALL.iter().map(|&key| Setting {
+        name: key.name(),
+        value: settings
+            .value(key)
+            .map(|value| value.to_string_lossy().into()),
+        origin: match settings.origins.get(&key) {
+            Some(origin) => origin.describe(key),
+            None => "default".into(),
+        },
+    })
+}
+
+/// A context alone would fill so small a cap, so it is not charged.
+fn small_cap() -> Vec<(Key, String)> {
+    vec![
+        (Key::Limit, Size::Bytes(CAP).to_string()),
+        (Key::Overhead, "0".into()),
+    ]
+}
+
+fn has_own_figure(report: &Report) -> bool {
+    let mut devices = report.devices.iter();
+    devices.any(|device| {
+        device
+            .overhead_methods
+            .contains(&OverheadMethod::PerProcess)
+    })
+}
+
+/// The user's `spill`, or else what leaves the host half of what it has.
+fn spill_to_try(card: &Card, settings: Option<&Settings>) -> u64 {
+    let available = host_memory::available();
+    let asked = settings.and_then(|settings| settings.budget.bytes(Key::Spill, &card.identity()));
+    let most = asked
+        .unwrap_or(card.total.min(available / 2))
+        .min(available);
+    most - most % CAP
+}
+
+fn judge(answer: Answer<RouteAnswer>, report: &Report) -> (Status, Option<String>) {
+    let mut refusals = report.devices.iter().flat_map(|card| &card.refusal_groups);
+    let we_refused = refusals.any(|group| group.by == Refuser::Vramcap);
+    let (status, detail) = match answer {
+        Ok(RouteAnswer::Total(CAP)) => return (Status::Holds, None),
+        Ok(RouteAnswer::Code(code)) if code as u32 == OUT_OF_MEMORY && we_refused => {
+            return (Status::Holds, None);
+        }
+        Ok(RouteAnswer::Code(0)) => (Status::Escapes, "twice the cap was granted".into()),
+        Ok(RouteAnswer::Total(total)) => (Status::Escapes, format!("it shows {}", Human(total))),
+        Ok(RouteAnswer::Code(code)) => (
+            Status::Failed,
+            format!("the driver, and not vramcap, refused with error {code}"),
+        ),
+        Ok(RouteAnswer::Absent(why)) => (Status::NotTried, why),
+        Err(why) => (Status::Failed, why),
+    };
+    (status, Some(detail))
+}

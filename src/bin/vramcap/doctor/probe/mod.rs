@@ -1,0 +1,58 @@
+//! What `doctor` does in child processes: everything that touches the driver.
+//!
+//! A probe prints one line of JSON, `{"Ok": …}` or `{"Err": "why"}`.
+
+mod cuda;
+mod plugin;
+mod routes;
+mod spill;
+mod survey;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+use vramcap_core::size::MIB;
+
+use cuda::Cuda;
+pub use routes::{Route, RouteAnswer};
+pub use spill::SpillKind;
+pub use survey::{Card, Survey};
+
+/// The limit that routes and spill are tried under.
+pub const CAP: u64 = 64 * MIB;
+
+#[derive(clap::Subcommand)]
+pub enum Probe {
+    Survey,
+    Context { device: i32 },
+    Route { route: Route },
+    Spill { kind: SpillKind, most: u64 },
+}
+
+impl Probe {
+    pub fn execute(self) -> Result<ExitCode> {
+        match self {
+            Self::Survey => answer(survey::take()),
+            Self::Context { device } => answer(hold_some_memory(device)),
+            Self::Route { route } => answer(route.go_past_the_cap()),
+            Self::Spill { kind, most } => answer(kind.largest(most)),
+        }
+    }
+}
+
+fn answer(result: Result<impl Serialize>) -> Result<ExitCode> {
+    let json = serde_json::to_string(&result.map_err(|error| format!("{error:#}")))?;
+    // On a line of its own, whatever the driver has printed.
+    writeln!(io::stdout(), "\n{json}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Gives the library something to compare NVML's figure for this process with.
+fn hold_some_memory(device: i32) -> Result<()> {
+    let cuda = Cuda::with_context(device)?;
+    cuda.alloc(CAP / 4)?;
+    let (mut free, mut total) = (0u64, 0u64);
+    cuda::call!(cuda, cuMemGetInfo_v2(&raw mut free, &raw mut total))
+}

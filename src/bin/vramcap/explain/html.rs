@@ -1,0 +1,106 @@
+//! The explanation as one page, which has no script and loads nothing.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use vramcap_core::report::Report;
+use vramcap_core::text::printable;
+
+use super::{Table, chart};
+use crate::verdict::{Cause, Verdict};
+
+const STYLE: &str = include_str!("page.css");
+
+/// Text that stays text, in an element or in a quoted attribute.
+pub(super) struct Escaped<'a>(pub &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        printable(self.0).chars().try_for_each(|c| match c {
+            '<' | '>' | '&' | '"' | '\'' => write!(out, "&#{};", u32::from(c)),
+            _ => write!(out, "{c}"),
+        })
+    }
+}
+
+/// Escaped, with what stands between backticks as code.
+fn prose(text: &str) -> String {
+    let parts = text.split('`').map(Escaped).enumerate();
+    parts
+        .map(|(index, part)| match index % 2 {
+            0 => part.to_string(),
+            _ => format!("<code>{part}</code>"),
+        })
+        .collect()
+}
+
+pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Result<()> {
+    let headline = Escaped(&verdict.headline);
+    let tone = match verdict.cause {
+        Cause::NoRefusal | Cause::Routine | Cause::Spilled => "calm",
+        _ => "alarm",
+    };
+    writeln!(
+        out,
+        r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>vramcap: {headline}</title>
+<style>{STYLE}</style>
+<header class="{tone}"><h1>{headline}</h1>"#
+    )?;
+    for fact in &verdict.facts {
+        writeln!(out, "<p>{}</p>", prose(fact))?;
+    }
+    writeln!(out, "<ul>")?;
+    for step in &verdict.steps {
+        writeln!(out, "<li>{}</li>", prose(&step.to_string()))?;
+    }
+    writeln!(out, "</ul></header>")?;
+    for device in &report.devices {
+        writeln!(out, "<h2>{}</h2>", Escaped(&super::device_title(device)))?;
+        write_pairs(out, &super::figures(device))?;
+        chart::write(out, report, device)?;
+        writeln!(out, r#"<div class="holders">"#)?;
+        for table in super::holders(device) {
+            write_table(out, &table)?;
+        }
+        writeln!(out, "</div>")?;
+        write_table(out, &super::refusals(device))?;
+    }
+    writeln!(out, "<h2>The run</h2>")?;
+    write_pairs(out, &super::summary(report))?;
+    write_table(out, &super::phases(report))?;
+    for note in &report.notes {
+        writeln!(out, "<p>Note: {}</p>", Escaped(note))?;
+    }
+    writeln!(out, "</html>")
+}
+
+fn write_pairs(out: &mut impl Write, pairs: &[(&str, String)]) -> io::Result<()> {
+    writeln!(out, "<dl>")?;
+    for (name, value) in pairs {
+        writeln!(out, "<div><dt>{name}</dt><dd>{}</dd></div>", Escaped(value))?;
+    }
+    writeln!(out, "</dl>")
+}
+
+fn write_table(out: &mut impl Write, table: &Table) -> io::Result<()> {
+    if table.rows.is_empty() {
+        return Ok(());
+    }
+    let class = |is_number: bool| if is_number { r#" class="number""# } else { "" };
+    write!(out, "<table><caption>{}</caption><tr>", table.title)?;
+    for (name, is_number) in table.columns {
+        write!(out, "<th{}>{name}</th>", class(*is_number))?;
+    }
+    for row in &table.rows {
+        write!(out, "</tr>\n<tr>")?;
+        for (cell, (_, is_number)) in row.iter().zip(table.columns) {
+            write!(out, "<td{}>{}</td>", class(*is_number), Escaped(cell))?;
+        }
+    }
+    writeln!(out, "</tr></table>")
+}

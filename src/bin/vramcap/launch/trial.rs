@@ -1,0 +1,134 @@
+//! Runs a command as an experiment: with a time limit, and leaving no process behind.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use libc::{c_int, pid_t};
+use vramcap_core::report::Exit;
+
+use super::supervise::{HeldSignals, adopt_orphans, children, exit_of, reap};
+
+const ENDS_US: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+/// A process that is stuck in the driver cannot be killed, and is given up on after this.
+const LONGEST_KILL: Duration = Duration::from_secs(5);
+const LONGEST_NAP: Duration = Duration::from_secs(3600);
+const KEPT_OUTPUT: u64 = 64 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ended(Exit),
+    TimedOut,
+    /// We were told to stop by this signal.
+    Interrupted(c_int),
+}
+
+/// Runs `command`, with no input, until it and all its descendants have ended.
+pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcome> {
+    let signals = HeldSignals::hold();
+    adopt_orphans();
+    let strangers = children();
+    let ours = || {
+        let all = children().into_iter();
+        all.filter(|pid| !strangers.contains(pid)).collect()
+    };
+    let started = Instant::now();
+    let child = signals.spawn(command.stdin(Stdio::null()))?;
+    let mut exit = None;
+    let outcome = loop {
+        reap(|pid, status| exit = exit.or(exit_of(status).filter(|_| pid == child)));
+        let left: Vec<pid_t> = ours();
+        if let Some(exit) = exit.filter(|_| left.is_empty()) {
+            return Ok(Outcome::Ended(exit));
+        }
+        let time_left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
+        if time_left.is_some_and(|left| left.is_zero()) {
+            break Outcome::TimedOut;
+        }
+        let signal = signals.next_within(time_left.unwrap_or(LONGEST_NAP).min(LONGEST_NAP));
+        if let Some(signal) = signal.filter(|signal| ends_us(*signal)) {
+            break Outcome::Interrupted(signal);
+        }
+    };
+    if exit.is_none() {
+        kill(child);
+    }
+    kill_all(&signals, ours);
+    Ok(outcome)
+}
+
+/// Under `nohup`, a hangup does not.
+fn ends_us(signal: c_int) -> bool {
+    // SAFETY: zeroes are a valid sigaction, and a null action only reads the present one.
+    let is_ignored = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    };
+    ENDS_US.contains(&signal) && !is_ignored
+}
+
+fn kill(child: pid_t) {
+    // SAFETY: kill takes no pointers, and an unreaped child's pid is still its own.
+    unsafe { libc::kill(child, libc::SIGKILL) };
+}
+
+/// Each death makes the next generation our children.
+fn kill_all(signals: &HeldSignals, ours: impl Fn() -> Vec<pid_t>) {
+    let started = Instant::now();
+    loop {
+        reap(|_, _| ());
+        let left = ours();
+        if left.is_empty() || started.elapsed() > LONGEST_KILL {
+            return;
+        }
+        left.into_iter().for_each(kill);
+        signals.next_within(Duration::from_millis(100));
+    }
+}
+
+/// Holds a trial's output. Unlike a pipe, it never fills up.
+pub struct Capture(File);
+
+impl Capture {
+    pub fn new() -> io::Result<Self> {
+        tempfile::tempfile().map(Self).map_err(|error| {
+            let message = format!("cannot make a temporary file; set TMPDIR: {error}");
+            io::Error::other(message)
+        })
+    }
+
+    pub fn sink(&self) -> io::Result<Stdio> {
+        self.0.try_clone().map(Stdio::from)
+    }
+
+    /// The last `count` lines.
+    pub fn tail(mut self, count: usize) -> io::Result<Vec<String>> {
+        let start = self.0.metadata()?.len().saturating_sub(KEPT_OUTPUT);
+        self.0.seek(SeekFrom::Start(start))?;
+        let mut bytes = Vec::new();
+        self.0.take(KEPT_OUTPUT).read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let skipped = text.lines().count().saturating_sub(count);
+        Ok(text.lines().skip(skipped).map(str::to_owned).collect())
+    }
+}
+
+pub fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let units = [
+        ("ms", 0.001),
+        ("s", 1.0),
+        ("min", 60.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+    ];
+    let mut suffixed = units.into_iter();
+    let found = suffixed.find_map(|(name, seconds)| Some((text.strip_suffix(name)?, seconds)));
+    let (number, seconds) = found.unwrap_or((text, 1.0));
+    let number = number.trim().parse::<f64>().ok();
+    number
+        .and_then(|number| Duration::try_from_secs_f64(number * seconds).ok())
+        .filter(|timeout| !timeout.is_zero())
+        .ok_or_else(|| "expected a time above 0, such as 90s, 10m or 2h".into())
+}

@@ -1,0 +1,136 @@
+//! Verdicts on runs that no refusal stopped.
+
+use vramcap_core::report::{Device, Exit, Report};
+use vramcap_core::size::Human;
+
+use super::growth::Growth;
+use super::words::{asker, counted, ending};
+use super::{Cause, Step, Verdict, succeeded};
+
+pub fn without_shortage(report: &Report) -> Verdict {
+    let most = |figure: fn(&Device) -> u64| {
+        let device = report.devices.iter().max_by_key(|device| figure(device));
+        device.filter(|device| figure(device) > 0)
+    };
+    let growing = report
+        .devices
+        .iter()
+        .find_map(|device| Some((device, Growth::lasting(device, report.duration_ms)?)));
+    let mut verdict = if let Some((device, growth)) = growing {
+        still_growing(device, &growth)
+    } else if let Some(device) = most(|device| device.spilled_peak) {
+        spilled(device)
+    } else if let Some(device) = most(|device| device.refusals) {
+        routine(device)
+    } else if let Some(device) = most(|device| device.peak).or(report.devices.first()) {
+        no_refusal(report, device)
+    } else {
+        return no_cuda();
+    };
+    if let Some(exit) = report.exit.filter(|_| !succeeded(report)) {
+        verdict.facts.push(format!(
+            "The command {}, probably not for lack of GPU memory.",
+            ending(exit)
+        ));
+        verdict.steps = vec![Step::advice(if exit == Exit::Signal(libc::SIGKILL) {
+            "If nobody killed it, the host may have run out of memory: see `dmesg`."
+        } else {
+            "Look for the cause in the command's own output."
+        })];
+    }
+    verdict
+}
+
+fn no_cuda() -> Verdict {
+    Verdict {
+        cause: Cause::NoCuda,
+        device: None,
+        headline: "No process used a GPU under vramcap, so nothing was measured.".into(),
+        facts: Vec::new(),
+        steps: vec![Step::advice(
+            "If the command does use one, it drops LD_PRELOAD (sudo, ssh and docker do) or found \
+             no GPU: put `vramcap run` next to the program itself, and see `vramcap doctor`.",
+        )],
+    }
+}
+
+fn peak(device: &Device) -> String {
+    let (peak, limit) = (Human(device.peak), Human(device.limit));
+    format!("GPU {} peaked at {peak} of {limit}.", device.index)
+}
+
+fn no_refusal(report: &Report, device: &Device) -> Verdict {
+    let peaks = report.devices.iter().map(peak);
+    Verdict {
+        cause: Cause::NoRefusal,
+        device: Some(device.index),
+        headline: "No request for GPU memory was refused.".into(),
+        facts: peaks.collect(),
+        steps: vec![Step::advice(
+            "`vramcap fit -- CMD` finds the smallest limit that it runs under.",
+        )],
+    }
+}
+
+fn routine(device: &Device) -> Verdict {
+    let mut facts = vec![peak(device)];
+    let groups = &device.refusal_groups;
+    if let Some(largest) = groups.iter().max_by_key(|group| group.size) {
+        facts.push(format!(
+            "The largest was for {}, asked {} by {}.",
+            Human(largest.size),
+            counted(largest.count, "time"),
+            asker(largest)
+        ));
+    }
+    let advice = if groups.iter().all(|group| group.recovered >= group.count) {
+        "Nothing needs changing: each request was granted when it was made again."
+    } else {
+        "Nothing needs changing. Autotuners and allocators probe by asking for too much; \
+         TensorRT skips such tactics, so its engine may be slower than with more memory."
+    };
+    Verdict {
+        cause: Cause::Routine,
+        device: Some(device.index),
+        headline: format!(
+            "Routine: the program survived {} on GPU {}.",
+            counted(device.refusals, "refusal"),
+            device.index
+        ),
+        facts,
+        steps: vec![Step::advice(advice)],
+    }
+}
+
+fn spilled(device: &Device) -> Verdict {
+    let spilled = Human(device.spilled_peak);
+    Verdict {
+        cause: Cause::Spilled,
+        device: Some(device.index),
+        headline: format!(
+            "Up to {spilled} did not fit on GPU {}, and was spilled to host memory.",
+            device.index
+        ),
+        facts: vec![peak(device)],
+        steps: vec![Step::advice(format!(
+            "Spilled memory is slow. For full speed it needs {spilled} more on the card."
+        ))],
+    }
+}
+
+fn still_growing(device: &Device, growth: &Growth) -> Verdict {
+    let left = growth.time_to_use(device.limit.saturating_sub(device.peak));
+    Verdict {
+        cause: Cause::Growth,
+        device: Some(device.index),
+        headline: format!("On GPU {}, {}.", device.index, growth.describe()),
+        facts: vec![
+            peak(device),
+            format!("At that rate the rest lasts for {left}."),
+        ],
+        steps: vec![Step::advice(
+            "Unless that was loading or warming up, look for a leak: `explain` lists who held \
+             the memory.",
+        )],
+    }
+}

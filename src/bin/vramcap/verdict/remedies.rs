@@ -1,0 +1,167 @@
+//! The settings that would have covered a shortage. Each is offered only where it can work.
+
+use vramcap_core::budget::Budget;
+use vramcap_core::settings::Key;
+use vramcap_core::size::{GIB, Human, MIB, Size};
+
+use super::Step;
+use super::shortage::Shortage;
+
+/// Leaves a desktop room to open a window, and the driver room to load a kernel.
+pub const HEADROOM: u64 = 256 * MIB;
+/// `spill` is only a bound, so a generous one costs nothing, and the next request may be larger.
+const LEAST_SPILL: u64 = 4 * GIB;
+/// Pools, and cards with no host VMM, move a block whole. That is allowed for up to this size.
+const LARGEST_WHOLE_BLOCK: u64 = 8 * GIB;
+
+/// Suggested sizes are multiples of this, which is 1 to 3% of them.
+fn step_for(bytes: u64) -> u64 {
+    (1 << (bytes / 32).checked_ilog2().unwrap_or(0)).clamp(2 * MIB, GIB)
+}
+
+fn round_down(bytes: u64) -> u64 {
+    bytes - bytes % step_for(bytes)
+}
+
+fn round_up(bytes: u64, step: u64) -> u64 {
+    bytes.checked_next_multiple_of(step).unwrap_or(bytes)
+}
+
+impl Shortage<'_> {
+    /// The flag that gives this card `bytes`, and leaves the other cards as they were.
+    fn flag(&self, key: Key, bytes: u64) -> String {
+        let size = Size::Bytes(bytes).to_string();
+        let before = self.report.settings.get(key.name());
+        let is_per_device = before.is_some_and(|text| text.contains('='));
+        let value = if self.report.devices.len() > 1 || is_per_device {
+            let own = format!("{}={size}", self.device.index);
+            let mut budget = Budget::default();
+            let mut layers = before.into_iter().chain([&own]);
+            let merged = layers.try_for_each(|text| budget.set(key, text));
+            merged.map_or(own.clone(), |()| budget.spell(key))
+        } else {
+            size
+        };
+        format!("--{} {value}", key.flag())
+    }
+
+    pub fn higher_limit(&self) -> Option<Step> {
+        if self.need > self.card_room || self.room >= self.card_room {
+            return None;
+        }
+        if self.refusal.limit < self.device.limit {
+            return Some(Step::advice(format!(
+                "That process had a limit of {} to itself, below its group's {}: raise it where \
+                 it was set (a nested `vramcap run`, VRAMCAP_LIMIT or the C API).",
+                Human(self.refusal.limit),
+                Human(self.device.limit)
+            )));
+        }
+        let most = round_down(self.card_room).max(round_up(self.need, MIB));
+        let (limit, reach) = if self.is_piecemeal() {
+            (most, "this is all that the card has room for")
+        } else {
+            let wanted = self.need.saturating_add(self.need / 10);
+            let limit = round_up(wanted, step_for(wanted)).min(most);
+            (limit, "this covers the request")
+        };
+        Some(Step::setting(
+            self.flag(Key::Limit, limit),
+            format!("{reach}; `vramcap fit` finds the least that will do."),
+        ))
+    }
+
+    /// A lower total that hides at least `slack` more, and how much it does hide.
+    pub fn advertise(&self, slack: u64) -> Option<(String, u64)> {
+        let shown = self.shown();
+        let total = round_down(shown.saturating_sub(slack.max(shown / 20)));
+        (total > shown / 2).then(|| (self.flag(Key::Advertise, total), shown - total))
+    }
+
+    /// Shows the program only what other programs leave it, and spills the rest.
+    pub fn share_the_card(&self) -> Option<Step> {
+        let is_first_try = self.device.headroom == 0;
+        let left = self
+            .card_room
+            .saturating_sub(if is_first_try { HEADROOM } else { 0 });
+        if left < HEADROOM {
+            return None;
+        }
+        // Headroom allows only for what others held at the start.
+        let came_later = self.others > self.device.others.unwrap_or(0).saturating_add(HEADROOM);
+        let mut flags = Vec::new();
+        if is_first_try {
+            flags.push(self.flag(Key::Headroom, HEADROOM));
+        }
+        if came_later || !is_first_try {
+            flags.push(self.flag(Key::Advertise, round_down(left)));
+        }
+        let shows = format!("it is then shown only the {} that it can have", Human(left));
+        let text = if let Some(bound) = self.spill_bound() {
+            flags.push(format!("--spill {}", Size::Bytes(bound)));
+            format!("{shows}, and if its size is fixed the overflow goes to host memory.")
+        } else {
+            format!("{shows}, which helps if it sizes itself from that.")
+        };
+        Some(Step::setting(flags.join(" "), text))
+    }
+
+    /// Beyond this a job would crawl.
+    pub fn is_within_reach_of_spill(&self) -> bool {
+        self.shortfall() <= self.room.max(self.card_room / 2) / 2
+    }
+
+    pub fn spill(&self) -> Option<Step> {
+        if self.is_under_spill_min() {
+            let text = "this lets a request of that size spill.";
+            return Some(Step::setting("--spill-min 0".into(), text));
+        }
+        Some(Step::setting(
+            format!("--spill {}", Size::Bytes(self.spill_bound()?)),
+            "the overflow goes to host memory, which is slower; `vramcap doctor` tells whether \
+             that works here.",
+        ))
+    }
+
+    /// The host memory that this request needs at least, with what was spilled before it.
+    fn least_spill(&self) -> u64 {
+        let overflow = self.shortfall().saturating_add(HEADROOM);
+        let overflow = overflow.min(self.refusal.size).max(self.shortfall());
+        self.device.spilled_peak.saturating_add(overflow)
+    }
+
+    fn spill_bound(&self) -> Option<u64> {
+        let least = self.least_spill();
+        if !self.is_within_reach_of_spill() || self.device.spill >= least {
+            return None;
+        }
+        let whole = Some(self.refusal.size).filter(|size| *size <= LARGEST_WHOLE_BLOCK);
+        let whole = self.device.spilled_peak.saturating_add(whole.unwrap_or(0));
+        let wanted = least.saturating_mul(2).max(whole).max(LEAST_SPILL);
+        let host = self.report.host_available.map_or(u64::MAX, round_down);
+        Some(round_up(wanted, GIB).min(host)).filter(|bound| *bound >= least)
+    }
+
+    fn is_under_spill_min(&self) -> bool {
+        let text = self.report.settings.get(Key::SpillMin.name());
+        let least = text.and_then(|text| text.parse::<Size>().ok());
+        self.device.spill >= self.least_spill()
+            && least.is_some_and(|least| self.refusal.size < least.of(self.device.real_total))
+    }
+
+    pub fn why_spill_did_not_help(&self) -> Option<String> {
+        let (bound, least) = (Human(self.device.spill), Human(self.least_spill()));
+        Some(if self.device.spill == 0 {
+            return None;
+        } else if self.is_under_spill_min() {
+            "The request was below spill_min, so it was not spilled.".into()
+        } else if self.device.spill < self.least_spill() {
+            format!("Spill was bounded at {bound}, and this needed {least}.")
+        } else {
+            format!(
+                "Spill was allowed {bound}, but this request could not be spilled: \
+                 `vramcap doctor` shows which kinds can be here, and how much."
+            )
+        })
+    }
+}
