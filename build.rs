@@ -19,6 +19,8 @@ fn variable(name: &str) -> String {
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    // The address of a hook must be our own, even behind a preload that exports the same name.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
     if env::var_os("CARGO_FEATURE_CLI").is_none() {
         return;
     }

@@ -164,6 +164,11 @@ impl Reservation<'_> {
         self.announced = self.announced.max(self.bytes);
     }
 
+    /// Takes over the bytes of another reservation on the same account.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     /// Gives back the excess over `bytes`, or charges the shortfall whatever the ceiling.
     #[inline]
     pub fn resize(&mut self, bytes: u64) {

@@ -1,0 +1,35 @@
+//! NVIDIA's libraries, and the calls that we make to them on our own account, as safe functions.
+
+pub mod abi;
+mod calls;
+pub mod context;
+pub mod device;
+pub mod graph;
+mod library;
+pub mod memory;
+pub mod nvml;
+pub mod stream;
+
+pub use library::{CUDA, Library, NVML};
+
+/// A call's result, or the driver's error code.
+pub type Outcome<T = ()> = Result<T, abi::CUresult>;
+
+#[inline]
+pub fn outcome(code: abi::CUresult) -> Outcome {
+    if code == 0 { Ok(()) } else { Err(code) }
+}
+
+/// Runs a call that writes one value.
+#[inline]
+fn output<T: Default>(call: impl FnOnce(&mut T) -> Outcome) -> Outcome<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
+}
+
+/// Runs a call that writes a C string, given a buffer and its length.
+fn text(call: impl FnOnce(&mut [u8; 96]) -> Outcome) -> Outcome<String> {
+    let mut buffer = [0; 96];
+    call(&mut buffer)?;
+    Ok(String::from_utf8_lossy(buffer.split(|byte| *byte == 0).next().unwrap_or_default()).into())
+}

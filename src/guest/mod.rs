@@ -1,0 +1,7 @@
+//! Living inside someone else's process: its loader, its stack, its forks and its stderr.
+
+pub mod caller;
+pub mod elf;
+pub mod lifetime;
+pub mod loader;
+pub mod log;

@@ -1,0 +1,71 @@
+//! `cuGetProcAddress`: the driver answers, and we swap the answer if it is one of our originals.
+//!
+//! Going by address leaves every rule about versions and flags to the driver.
+
+use std::ffi::{CStr, c_char};
+
+use super::arguments::{In, Out};
+use super::{Call, Hook};
+use crate::driver::abi::CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+use crate::driver::{CUDA, Outcome};
+use crate::guest::log;
+
+pub(super) fn get_proc_address(
+    call: impl Call,
+    name: In<c_char>,
+    function: Out<usize>,
+    version: i32,
+    flags: u64,
+) -> Outcome {
+    call()?;
+    if let (Some(name), Some(answer @ 1..)) = (name.text(), function.get())
+        && let Some(hook) = hook_for(name, answer, version, flags)
+    {
+        function.set(hook.address());
+    }
+    Ok(())
+}
+
+/// The name that a hook is looked up by, and whether it is the per-thread twin.
+fn lookup_name(hook: &Hook) -> (&[u8], bool) {
+    let name = hook.name.to_bytes();
+    (
+        name.split(|byte| *byte == b'_').next().unwrap_or(name),
+        name.ends_with(b"_ptsz"),
+    )
+}
+
+fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'static Hook> {
+    if let Some(hook) =
+        Hook::of(&CUDA).find(|hook| hook.known_real() == Some(answer) || hook.address() == answer)
+    {
+        return Some(hook);
+    }
+    // WSL's thin loader answers with the addresses of the library behind it.
+    let wants_twin = flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM != 0;
+    let variants = Hook::of(&CUDA)
+        .filter(|hook| lookup_name(hook).0 == name.to_bytes() && hook.since <= version);
+    let hook = variants
+        .filter(|hook| wants_twin || !lookup_name(hook).1)
+        .max_by_key(|hook| (hook.since, lookup_name(hook).1))?;
+    // A variant newer than ours may take other arguments, so it must be the very same function.
+    if ask_driver(name, hook.since, flags).is_some_and(|known| known != answer) {
+        log::say(format_args!(
+            "{name:?} for CUDA {version} is newer than this vramcap, and is not accounted for"
+        ));
+        return None;
+    }
+    hook.adopt(answer);
+    Some(hook)
+}
+
+fn ask_driver(name: &CStr, version: i32, flags: u64) -> Option<usize> {
+    let (mut function, mut status) = (0, 0);
+    // SAFETY: the pointers are valid, and inside a hook these calls go straight to the driver.
+    let found = unsafe {
+        super::table::cuGetProcAddress_v2(name.as_ptr(), &mut function, version, flags, &mut status)
+            == 0
+            || super::table::cuGetProcAddress(name.as_ptr(), &mut function, version, flags) == 0
+    };
+    (found && function != 0).then_some(function)
+}

@@ -1,0 +1,127 @@
+//! Blocks: plain, pitched, managed, stream-ordered and pinned; and their pools.
+
+use vramcap_core::ledger::Kind;
+
+use super::Call;
+use super::arguments::{In, Out, Word};
+use super::state::{existing_process, if_started, started_process};
+use crate::driver::Outcome;
+use crate::driver::abi::*;
+use crate::policy::{Granted, Request};
+
+/// What the driver is expected to round a row to, and what a spilled row is rounded to.
+const PITCH_ALIGNMENT: u64 = 512;
+
+impl<T: Word> Out<T> {
+    #[inline]
+    pub(super) fn deliver(self, granted: Granted<u64>) {
+        if let Granted::Spilled(value) = granted {
+            self.write(value);
+        }
+    }
+}
+
+#[inline]
+pub(super) fn allocate<P: Word>(
+    call: impl Call,
+    pointer: Out<P>,
+    size: impl Word,
+    kind: Kind,
+) -> Outcome {
+    if pointer.is_null() {
+        return call();
+    }
+    // A stand-in's address does not fit the legacy ABI.
+    let request = Request {
+        size: size.widen(),
+        kind,
+        may_spill: kind == Kind::Plain && size_of::<P>() == 8,
+    };
+    started_process()?
+        .allocate(request, || call().map(|()| (pointer.read(), request.size)))
+        .map(|granted| pointer.deliver(granted))
+}
+
+pub(super) fn allocate_pitched<P: Word, S: Word>(
+    call: impl Call,
+    pointer: Out<P>,
+    pitch: Out<S>,
+    width: S,
+    height: S,
+    element_size: u32,
+) -> Outcome {
+    if pointer.is_null() || pitch.is_null() {
+        return call();
+    }
+    let expected_pitch = width
+        .widen()
+        .checked_next_multiple_of(PITCH_ALIGNMENT)
+        .unwrap_or(u64::MAX);
+    let may_spill = size_of::<P>() == 8 && [4, 8, 16].contains(&element_size);
+    let request = Request {
+        size: expected_pitch.saturating_mul(height.widen()),
+        kind: Kind::Plain,
+        may_spill,
+    };
+    let placed = || call().map(|()| (pointer.read(), pitch.read().saturating_mul(height.widen())));
+    if let Granted::Spilled(address) = started_process()?.allocate(request, placed)? {
+        pointer.write(address);
+        pitch.write(expected_pitch);
+    }
+    Ok(())
+}
+
+#[inline]
+pub(super) fn allocate_async(
+    call: impl Call,
+    pointer: Out<CUdeviceptr>,
+    size: usize,
+    pool: Option<CUmemoryPool>,
+    stream: CUstream,
+) -> Outcome {
+    if pointer.is_null() {
+        return call();
+    }
+    started_process()?
+        .allocate_async(size as u64, pool, stream, || {
+            call().map(|()| pointer.read())
+        })
+        .map(|granted| pointer.deliver(granted))
+}
+
+#[inline]
+pub(super) fn free(call: impl Call, pointer: impl Word, stream: Option<CUstream>) -> Outcome {
+    if_started(call, |process| process.free(pointer.widen(), stream, call))
+}
+
+pub(super) fn pin(call: impl Call, size: impl Word) -> Outcome {
+    let result = call();
+    existing_process().inspect(|process| process.pinning_ended(size.widen(), result));
+    result
+}
+
+pub(super) fn create_pool(
+    call: impl Call,
+    pool: Out<CUmemoryPool>,
+    properties: In<CUmemPoolProps>,
+) -> Outcome {
+    let process = started_process()?;
+    call()?;
+    pool.get()
+        .zip(properties.get())
+        .map_or(Ok(()), |(pool, properties)| {
+            process.pool_created(pool, &properties)
+        })
+}
+
+pub(super) fn destroy_pool(call: impl Call, pool: CUmemoryPool) -> Outcome {
+    if_started(call, |process| process.destroy_pool(pool, call))
+}
+
+/// A trim, or a synchronisation: either may make pools shrink, which other members wait for.
+#[inline]
+pub(super) fn may_return_memory(call: impl Call) -> Outcome {
+    call()?;
+    existing_process().inspect(|process| process.collect_returned_memory());
+    Ok(())
+}

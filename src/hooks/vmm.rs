@@ -1,0 +1,97 @@
+//! Virtual memory handles and their mappings.
+
+use super::Call;
+use super::arguments::{In, Out};
+use super::pointer::cannot_be_shared;
+use super::state::{existing_process, if_started, started_process};
+use crate::driver::Outcome;
+use crate::driver::abi::*;
+use crate::driver::memory::MemoryHandle;
+
+#[inline]
+pub(super) fn create(
+    call: impl Call,
+    handle: Out<MemoryHandle>,
+    size: usize,
+    properties: In<CUmemAllocationProp>,
+) -> Outcome {
+    let Some(properties) = properties.get().filter(|_| !handle.is_null()) else {
+        return call();
+    };
+    started_process()?
+        .create(size as u64, &properties, || call().map(|()| handle.read()))
+        .map(|granted| handle.deliver(granted))
+}
+
+#[inline]
+pub(super) fn release(call: impl Call, handle: MemoryHandle) -> Outcome {
+    if_started(call, |process| process.release(handle, call))
+}
+
+pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize) -> Outcome {
+    let Some(process) = existing_process().filter(|_| !handle.is_null()) else {
+        return call();
+    };
+    process
+        .retain(address as u64, || call().map(|()| handle.read()))
+        .map(|granted| handle.deliver(granted))
+}
+
+pub(super) fn map(
+    call: impl Call,
+    address: CUdeviceptr,
+    size: usize,
+    offset: usize,
+    handle: MemoryHandle,
+) -> Outcome {
+    if_started(call, |process| {
+        process.map(address, size as u64, offset as u64, handle, call)
+    })
+}
+
+pub(super) fn unmap(call: impl Call, address: CUdeviceptr, size: usize) -> Outcome {
+    if_started(call, |process| process.unmap(address, size as u64, call))
+}
+
+pub(super) fn set_access(
+    call: impl Call,
+    address: CUdeviceptr,
+    size: usize,
+    access: In<CUmemAccessDesc>,
+    count: usize,
+) -> Outcome {
+    call().or_else(|code| {
+        // A count beyond any number of devices is what the driver objected to.
+        let process = existing_process().filter(|_| count <= 1024).ok_or(code)?;
+        process
+            .set_access_piecewise(address, size as u64, &access.to_vec(count))
+            .unwrap_or(Err(code))
+    })
+}
+
+pub(super) fn map_tiles(call: impl Call, operations: Out<CUarrayMapInfo>, count: u32) -> Outcome {
+    if_started(call, |process| {
+        process.map_tiles(&operations.to_vec(count as usize), call)
+    })
+}
+
+pub(super) fn properties(
+    call: impl Call,
+    properties: Out<CUmemAllocationProp>,
+    handle: MemoryHandle,
+) -> Outcome {
+    call()?;
+    if let Some(asked_for) =
+        existing_process().and_then(|process| process.spilled_properties(handle))
+    {
+        properties.set(asked_for);
+    }
+    Ok(())
+}
+
+pub(super) fn export(call: impl Call, handle: MemoryHandle) -> Outcome {
+    match existing_process().and_then(|process| process.spilled_properties(handle)) {
+        Some(properties) if properties.requestedHandleTypes == 0 => Err(cannot_be_shared()),
+        _ => call(),
+    }
+}

@@ -1,0 +1,174 @@
+//! Plugins opened with `RTLD_DEEPBIND` bind to the driver, and to `dlsym`, past any preload.
+//!
+//! So before one loads, the driver's own symbol table is pointed at our hooks. The flag stays,
+//! and without it `dlopen` is untouched.
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{Elf64_Ehdr, Elf64_Phdr};
+
+use super::runtime::LOADS;
+use super::trampolines::Verdict;
+use crate::driver::{CUDA, Library, NVML};
+use crate::guest::elf::Object;
+use crate::guest::loader::{self, DLOPEN, Handle};
+use crate::guest::log;
+use crate::hooks::{Hook, is_inside_hook};
+
+const PAGE: usize = 4096;
+
+pub(super) unsafe extern "C" fn decide_dlopen(
+    path: *const c_char,
+    flags: c_int,
+    _: usize,
+    _: usize,
+) -> Verdict {
+    LOADS.fetch_add(1, Relaxed);
+    if flags & libc::RTLD_DEEPBIND != 0
+        && flags & libc::RTLD_NOLOAD == 0
+        && !path.is_null()
+        && !is_inside_hook()
+    {
+        // SAFETY: this is the first argument of a call to dlopen.
+        let path = unsafe { CStr::from_ptr(path) };
+        let _ = std::panic::catch_unwind(|| cover(path));
+    }
+    Verdict::jump(DLOPEN.next())
+}
+
+fn cover(plugin: &CStr) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    let _ = NVML.load().map(|nvml| redirect_library(&NVML, nvml));
+    let covered = match CUDA.load() {
+        Some(driver) => redirect_library(&CUDA, driver),
+        // With no driver to be found, only one that the plugin brings along could escape.
+        None => !names_the_driver(plugin),
+    };
+    if !covered && !SAID.swap(true, Relaxed) {
+        log::say(format_args!(
+            "{plugin:?} is opened with RTLD_DEEPBIND and cannot be covered: its GPU memory may go uncounted"
+        ));
+    }
+}
+
+fn names_the_driver(plugin: &CStr) -> bool {
+    // The names of needed libraries lie near the start.
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(OsStr::from_bytes(plugin.to_bytes()))
+        .map(|file| file.take(1 << 20).read_to_end(&mut start));
+    start
+        .windows(CUDA.stem.len())
+        .any(|bytes| bytes == CUDA.stem.as_bytes())
+}
+
+fn redirect_library(library: &'static Library, handle: Handle) -> bool {
+    Hook::resolve(library, handle);
+    let Some(object) = Hook::of(library)
+        .find_map(Hook::real)
+        .and_then(loader::object_at)
+    else {
+        return false;
+    };
+    // On WSL the name without a version is a second copy. Elsewhere it is a link to the same.
+    let beside =
+        Path::new(OsStr::from_bytes(object.path().to_bytes())).with_file_name(library.stem);
+    let copy = CString::new(beside.as_os_str().as_bytes())
+        .ok()
+        .and_then(|path| Handle::load(&path));
+    let copy = copy.and_then(|copy| {
+        Hook::of(library).find_map(|hook| {
+            copy.symbol(hook.name)
+                .filter(|found| *found != hook.address())
+        })
+    });
+    [Some(object), copy.and_then(loader::object_at)]
+        .into_iter()
+        .flatten()
+        .all(|object| redirect(library, object))
+}
+
+fn redirect(library: &'static Library, object: &Object) -> bool {
+    Hook::of(library)
+        .filter(|hook| hook.real().is_some())
+        .all(|hook| {
+            let Some(symbol) = object.definition(hook.name) else {
+                return true;
+            };
+            // SAFETY: the entry lies in the symbol table of an object that stays loaded.
+            unsafe {
+                overwrite(
+                    object,
+                    &raw mut (*symbol).st_value,
+                    hook.address().wrapping_sub(object.base) as u64,
+                )
+            }
+        })
+}
+
+/// Writes a word that is usually read-only, and restores its page's protection.
+///
+/// # Safety
+/// `word` lies in `object`.
+unsafe fn overwrite(object: &Object, word: *mut u64, value: u64) -> bool {
+    // Two threads at once could take write access from each other.
+    static WRITING: AtomicBool = AtomicBool::new(false);
+    // SAFETY: as the caller promises.
+    if unsafe { word.read_volatile() } == value {
+        return true;
+    }
+    let Some(protection) = protection_at(object, word as usize) else {
+        return false;
+    };
+    let page = (word as usize & !(PAGE - 1)) as *mut libc::c_void;
+    // Bounded, because a forked child may inherit the flag set.
+    let is_ours = (0..10_000).any(|_| {
+        !WRITING.swap(true, std::sync::atomic::Ordering::Acquire) || {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+            false
+        }
+    });
+    // SAFETY: the page is the object's, keeps all the access that it had, and the word is aligned.
+    let written = unsafe {
+        libc::mprotect(page, PAGE, protection | libc::PROT_WRITE) == 0 && {
+            word.write_volatile(value);
+            libc::mprotect(page, PAGE, protection) == 0
+        }
+    };
+    WRITING.fetch_and(!is_ours, std::sync::atomic::Ordering::Release);
+    written
+}
+
+fn protection_at(object: &Object, address: usize) -> Option<c_int> {
+    // SAFETY: a shared library is mapped from its ELF header on, with its program headers.
+    let segments = unsafe {
+        let header = (object.base as *const Elf64_Ehdr)
+            .as_ref()
+            .filter(|header| header.e_ident.starts_with(b"\x7fELF"))?;
+        std::slice::from_raw_parts(
+            (object.base + header.e_phoff as usize) as *const Elf64_Phdr,
+            header.e_phnum.into(),
+        )
+    };
+    let offset = (address - object.base) as u64;
+    let segment = segments.iter().find(|segment| {
+        segment.p_type == libc::PT_LOAD
+            && (segment.p_vaddr..segment.p_vaddr + segment.p_memsz).contains(&offset)
+    })?;
+    let rights = [
+        (libc::PF_R, libc::PROT_READ),
+        (libc::PF_W, libc::PROT_WRITE),
+        (libc::PF_X, libc::PROT_EXEC),
+    ];
+    Some(
+        rights
+            .iter()
+            .filter(|(flag, _)| segment.p_flags & flag != 0)
+            .map(|(_, right)| right)
+            .sum(),
+    )
+}

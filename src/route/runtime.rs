@@ -1,0 +1,215 @@
+//! The runtime's shims. They account for nothing, as the driver's hooks do that; each goes on to
+//! the runtime of whoever called it, because a process may hold several.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_int};
+use std::panic::catch_unwind;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use super::dlsym::Lookup;
+use super::trampolines::{SHIMS, Verdict};
+use crate::guest::elf;
+use crate::guest::loader::{self, Handle};
+use crate::hooks;
+
+/// `cudaErrorInsufficientDriver`, for a weak reference that has no runtime behind it.
+const NO_RUNTIME: usize = 35;
+/// Where `totalGlobalMem` lies in `cudaDeviceProp`, whose size differs between runtimes.
+const TOTAL_GLOBAL_MEM_OFFSET: usize = 288;
+
+/// Moves at each `dlopen`, which may put another library at an address that we remember.
+pub(super) static LOADS: AtomicU64 = AtomicU64::new(0);
+
+pub(super) struct Shim {
+    name: &'static CStr,
+    export: *const (),
+}
+
+// SAFETY: the only pointer is to a function.
+unsafe impl Sync for Shim {}
+
+#[derive(Clone, Copy)]
+struct CallSite {
+    /// The return address, the shim, and `LOADS` at the time.
+    key: (usize, usize, u64),
+    target: usize,
+}
+
+thread_local! {
+    static CALL_SITES: [Cell<CallSite>; 16] = const { [const { Cell::new(CallSite { key: (0, 0, 0), target: 0 }) }; 16] };
+}
+
+impl Shim {
+    pub const fn new(name: &'static str, export: *const ()) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
+            panic!("a name ends with a NUL")
+        };
+        Self { name, export }
+    }
+
+    pub fn named(name: &CStr) -> Option<&'static Shim> {
+        SHIMS.iter().find(|shim| shim.name == name)
+    }
+
+    pub fn address(&self) -> usize {
+        self.export as usize
+    }
+
+    #[inline]
+    fn target(&'static self, caller: usize) -> Option<usize> {
+        let key = (caller, self.address(), LOADS.load(Relaxed));
+        let slot = (caller ^ self.address()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 60;
+        let site = CALL_SITES.with(|sites| sites[slot].get());
+        if site.key == key {
+            return Some(site.target);
+        }
+        let target =
+            catch_unwind(|| self.in_scope_of(caller).or_else(|| self.in_any_runtime())).ok()??;
+        CALL_SITES.with(|sites| sites[slot].set(CallSite { key, target }));
+        Some(target)
+    }
+
+    /// A later preload comes first, as it would without us; then the caller's own runtime, whose
+    /// version it was linked to; then a global one.
+    #[cold]
+    fn in_scope_of(&self, caller: usize) -> Option<usize> {
+        let global = Handle::NEXT.symbol(self.name);
+        let caller = loader::object_at(caller);
+        let is_preload = |found: &usize| {
+            loader::object_at(*found).is_some_and(|object| {
+                !is_runtime(object.path())
+                    && caller.is_none_or(|caller| !std::ptr::eq(caller, object))
+            })
+        };
+        let own = || {
+            loader::symbol_in(caller?.path(), self.name).filter(|found| {
+                loader::object_at(*found).is_some_and(|object| is_runtime(object.path()))
+            })
+        };
+        global
+            .filter(is_preload)
+            .or_else(own)
+            .or(global)
+            .or_else(|| self.defined_for(caller?.path()))
+    }
+
+    fn defined_for(&self, path: &CStr) -> Option<usize> {
+        loader::symbol_in(path, self.name).filter(|found| *found != self.address())
+    }
+
+    /// For a caller with no runtime of its own, as after a tail call. The oldest comes first: its
+    /// structs are the smallest.
+    #[cold]
+    fn in_any_runtime(&self) -> Option<usize> {
+        let mut paths = loader::loaded_paths();
+        paths.sort_by_cached_key(|path| (!is_runtime(path), elf::file_name(path).to_vec()));
+        paths.iter().find_map(|path| self.defined_for(path))
+    }
+
+    /// What `dlsym` gives for this name; none leaves it to the loader.
+    pub fn answer(&self, lookup: &Lookup<'_>) -> Option<usize> {
+        let mut found = lookup.find()?;
+        if found == self.address() {
+            let behind_us = Handle::NEXT.symbol(self.name);
+            if lookup.handle == Handle::NEXT {
+                return (behind_us.is_none() && self.in_any_runtime().is_none())
+                    .then(|| lookup.fail());
+            }
+            let Some(real) = behind_us.or_else(|| {
+                lookup
+                    .in_callers_scope()
+                    .filter(|found| *found != self.address())
+            }) else {
+                return Some(lookup.fail());
+            };
+            found = real;
+        }
+        let shows_total = self.name.to_bytes().starts_with(b"cudaGetDeviceProperties");
+        Some(
+            lookup.succeed(
+                shows_total
+                    .then(|| bound_to(found))
+                    .flatten()
+                    .unwrap_or(found),
+            ),
+        )
+    }
+}
+
+fn is_runtime(path: &CStr) -> bool {
+    elf::file_name(path).starts_with(b"libcudart")
+}
+
+pub(super) extern "C" fn forward<const SHIM: usize>(
+    _: usize,
+    _: usize,
+    _: usize,
+    caller: usize,
+) -> Verdict {
+    SHIMS[SHIM]
+        .target(caller)
+        .map_or(Verdict::answer(NO_RUNTIME), Verdict::jump)
+}
+
+pub(super) unsafe extern "C" fn show_our_total<const SHIM: usize>(
+    properties: *mut u8,
+    device: c_int,
+    _: usize,
+    caller: usize,
+) -> Verdict {
+    // SAFETY: these are the arguments of a call to cudaGetDeviceProperties.
+    let call = |target| unsafe { get_properties(target, properties, device) } as usize;
+    Verdict::answer(SHIMS[SHIM].target(caller).map_or(NO_RUNTIME, call))
+}
+
+/// # Safety
+/// `target` is a runtime's `cudaGetDeviceProperties`, and the rest are valid arguments for it.
+unsafe fn get_properties(target: usize, properties: *mut u8, device: c_int) -> c_int {
+    // SAFETY: as the caller promises.
+    let code = unsafe { std::mem::transmute::<usize, GetProperties>(target)(properties, device) };
+    if code == 0
+        && !properties.is_null()
+        && let Some(shown) = hooks::shown_total(device)
+    {
+        // SAFETY: the runtime has just filled the struct in, and every version has this field.
+        unsafe {
+            properties
+                .add(TOTAL_GLOBAL_MEM_OFFSET)
+                .cast::<u64>()
+                .write_unaligned(shown)
+        };
+    }
+    code
+}
+
+type GetProperties = unsafe extern "C" fn(*mut u8, c_int) -> c_int;
+
+/// The runtimes' functions that have been looked up by name. A pointer cannot carry its runtime
+/// along, so each gets a function of ours to itself.
+static BOUND: [AtomicUsize; 8] = [const { AtomicUsize::new(0) }; 8];
+
+unsafe extern "C" fn call_bound<const SLOT: usize>(properties: *mut u8, device: c_int) -> c_int {
+    // SAFETY: the slot was filled before this function's address was handed out.
+    unsafe { get_properties(BOUND[SLOT].load(Relaxed), properties, device) }
+}
+
+fn bound_to(target: usize) -> Option<usize> {
+    const CALLERS: [GetProperties; BOUND.len()] = [
+        call_bound::<0>,
+        call_bound::<1>,
+        call_bound::<2>,
+        call_bound::<3>,
+        call_bound::<4>,
+        call_bound::<5>,
+        call_bound::<6>,
+        call_bound::<7>,
+    ];
+    let claim = |slot: &AtomicUsize| {
+        slot.compare_exchange(0, target, Relaxed, Relaxed).is_ok() || slot.load(Relaxed) == target
+    };
+    BOUND
+        .iter()
+        .position(claim)
+        .map(|slot| CALLERS[slot] as usize)
+}
