@@ -171,10 +171,10 @@ pub fn sample_report() -> Vec<u8> {
 }
 
 pub fn report(input: &[u8]) -> bool {
-    let parse = |json: &[u8]| serde_json::from_slice::<Report>(json).ok();
-    let Some(report) = parse(input) else {
+    let Ok(report) = Report::parse(input) else {
         return false;
     };
-    assert_eq!(parse(&serde_json::to_vec(&report).unwrap()), Some(report));
+    let written = serde_json::to_vec(&report).unwrap();
+    assert_eq!(Report::parse(&written).ok(), Some(report));
     true
 }
