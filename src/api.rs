@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 
+use crate::guest::{elf, loader};
 use crate::hooks::{guarded, process};
 use crate::policy::Process;
 
@@ -17,6 +18,8 @@ pub const VRAMCAP_INVALID_ARGUMENT: c_int = 1;
 pub const VRAMCAP_NO_DEVICE: c_int = 2;
 /// vramcap could not start, as with a bad setting.
 pub const VRAMCAP_NOT_STARTED: c_int = 3;
+/// vramcap is not preloaded into this process.
+pub const VRAMCAP_NOT_ACTIVE: c_int = 4;
 
 /// One device's figures, in bytes. Later versions only add fields at the end.
 #[repr(C)]
@@ -47,7 +50,7 @@ pub struct vramcap_stats {
     pub largest_refused: u64,
 }
 
-const ERROR_BYTES: usize = 256;
+const ERROR_BYTES: usize = 512;
 
 thread_local! {
     // A plain array has no destructor, so it is there during exit too.
@@ -57,8 +60,12 @@ thread_local! {
 type Failure = (c_int, String);
 
 fn status(work: impl FnOnce(&'static Process) -> Result<(), Failure>) -> c_int {
-    let result =
-        guarded(|| work(process().map_err(|cause| (VRAMCAP_NOT_STARTED, cause.to_owned()))?));
+    let result = guarded(|| {
+        if vramcap_active() == 0 {
+            return Err((VRAMCAP_NOT_ACTIVE, "vramcap is not preloaded".into()));
+        }
+        work(process().map_err(|cause| (VRAMCAP_NOT_STARTED, cause.to_owned()))?)
+    });
     let Err((code, cause)) =
         result.unwrap_or_else(|| Err((VRAMCAP_NOT_STARTED, "internal error".into())))
     else {
@@ -76,11 +83,10 @@ unsafe fn text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
 }
 
-/// 1 if vramcap is preloaded into this process, and 0 if it was only loaded later.
+/// 1 if vramcap is preloaded into this process, and otherwise 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_active() -> c_int {
     // Only what comes before the C library gets the program's calls to dlsym.
-    use crate::guest::{elf, loader};
     elf::initial_objects()
         .take_while(|object| !loader::is_glibc(object))
         .any(elf::Object::is_ours)
@@ -180,7 +186,7 @@ pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
     })
 }
 
-/// Starts `vramcap_stats.peak` afresh on every device. The report keeps the peak of the whole run.
+/// Starts `vramcap_stats.peak` afresh for the whole group. The report keeps the whole run's peak.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_reset_peak() -> c_int {
     status(|process| {
