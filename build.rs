@@ -13,6 +13,8 @@ const PACKAGES: [&str; 4] = [
     "vramcap-sim-wsl",
 ];
 
+const HEADER: &str = "include/vramcap.h";
+
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))
 }
@@ -21,6 +23,12 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     // The address of a hook must be our own, even behind a preload that exports the same name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
+    let platform = ["ARCH", "OS", "ENV"].map(|part| variable(&format!("CARGO_CFG_TARGET_{part}")));
+    if platform != ["x86_64", "linux", "gnu"] {
+        let target = variable("TARGET");
+        println!("cargo::error=vramcap needs x86-64 Linux with glibc (WSL will do), not {target}");
+        return;
+    }
     if env::var_os("CARGO_FEATURE_CLI").is_none() {
         return;
     }
@@ -28,12 +36,14 @@ fn main() {
         .expect("src is readable")
         .flatten()
         .map(|entry| entry.path());
-    let inputs = ["Cargo.toml", "Cargo.lock", "crates"].map(PathBuf::from);
+    let inputs = ["Cargo.toml", "Cargo.lock", "crates", HEADER].map(PathBuf::from);
     for path in sources.filter(|path| !path.ends_with("bin")).chain(inputs) {
         println!("cargo::rerun-if-changed={}", path.display());
     }
 
     let out_dir = PathBuf::from(variable("OUT_DIR"));
+    // The wheel takes the header and the preload from here.
+    fs::copy(HEADER, out_dir.join("vramcap.h")).expect("OUT_DIR is writable");
     let built = build_libraries(&out_dir);
     let mut contents = DefaultHasher::new();
     for package in PACKAGES {

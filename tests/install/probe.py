@@ -1,0 +1,52 @@
+"""Run under `vramcap run --simulate 12GiB --limit 4GiB`: fails unless the cap holds."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+from cuda.bindings import driver
+
+GIB = 1 << 30
+
+
+def ok(result):
+    assert result[0] == driver.CUresult.CUDA_SUCCESS, result
+    return result[1:]
+
+
+def is_refused(size):
+    return driver.cuMemAlloc(size)[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+
+
+def on_the_card():
+    read = ctypes.CDLL("libcuda.so.1").vramcapSimRead
+    read.restype = ctypes.c_uint64
+    return read(0, b"used")
+
+
+ok(driver.cuInit(0))
+ok(driver.cuCtxSetCurrent(*ok(driver.cuDevicePrimaryCtxRetain(0))))
+assert ok(driver.cuMemGetInfo()) == (4 * GIB, 4 * GIB)
+ok(driver.cuMemAlloc(3 * GIB))
+assert is_refused(2 * GIB)
+assert on_the_card() == 3 * GIB
+
+# Nothing may come from the checkout or from Cargo's target folder.
+mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+ours = [Path(path) for path in mapped if path.endswith(("/libvramcap.so", "/libcuda.so.1"))]
+assert len(ours) == 2 and all(Path.home() in path.parents for path in ours), ours
+
+if sys.argv[1:] == ["--module"]:
+    import vramcap
+
+    package = Path(vramcap.__file__).parent
+    assert Path.home() in package.parents and (package / "py.typed").is_file()
+    assert (Path(vramcap.get_include()) / "vramcap.h").is_file()
+    assert (package / "libvramcap.so").is_file()
+    assert vramcap.active() and vramcap.stats().used == 3 * GIB
+    with vramcap.phase("probe"), vramcap.limit("3GiB"):
+        assert is_refused(GIB)
+    ok(driver.cuMemAlloc(GIB))
+    assert on_the_card() == 4 * GIB
+
+print("the cap holds")
