@@ -92,11 +92,10 @@ impl Object {
     }
 
     pub fn address_of(&self, name: &CStr) -> Option<usize> {
+        let symbol = self.definition(name)?;
         // SAFETY: the entry lies in this object's symbol table.
-        self.definition(name).map(|symbol| {
-            self.base
-                .wrapping_add(unsafe { (*symbol).st_value } as usize)
-        })
+        let offset = unsafe { (*symbol).st_value };
+        Some(self.base.wrapping_add(offset as usize))
     }
 
     /// The indices of the symbols that may be called `name`.
