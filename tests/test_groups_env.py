@@ -1,0 +1,132 @@
+"""`env`, and the deployment examples that can be run on the simulated card."""
+
+import os
+import shlex
+from itertools import pairwise
+
+import pytest
+from support import GIB, MIB, ROOT, VRAMCAP
+from support.groups import assert_room, background, fixture, only_group, used
+
+DEPLOY = ROOT / "examples/deploy"
+AWKWARD = 'it\'s "100%" $HOME `id` \\ ;\n*'
+
+
+def env(bench, form, *flags):
+    printed = bench.vramcap("env", "--format", form, *flags)
+    assert printed.returncode == 0, printed.stderr
+    return printed.stdout
+
+
+def values_after(flag, words):
+    return [value for word, value in pairwise(words) if word == flag]
+
+
+def test_sh_output_caps_a_program(bench):
+    state_dir = bench.folder / AWKWARD
+    exports = env(bench, "sh", "--group", "team", "--limit", "0=25%", "--state-dir", state_dir)
+    program = bench.start("sh", "-c", f'{exports}\nexec "$@"', "sh").use()
+    assert_room(program, 3 * GIB)
+    assert (state_dir / "team").is_dir()
+
+
+def test_sh_output_keeps_other_preloads_and_can_be_applied_twice(bench):
+    script = 'eval "$("$0" env)"; eval "$("$0" env)"; echo "$LD_PRELOAD"'
+    shell = bench.execute(
+        "sh", "-c", script, VRAMCAP, env=bench.environment(LD_PRELOAD="libm.so.6")
+    )
+    assert shell.stdout == f"libm.so.6:{bench.library}\n"
+
+
+def test_a_library_in_a_temporary_folder_gets_a_warning(bench):
+    data = bench.folder / "data"
+    lasting = bench.vramcap("env", env=bench.environment(XDG_DATA_HOME=data))
+    assert f"LD_PRELOAD={data}/vramcap/" in lasting.stdout and lasting.stderr == ""
+    temporary = bench.vramcap("env", env=bench.environment(XDG_DATA_HOME=data, TMPDIR=data))
+    assert "set XDG_DATA_HOME" in temporary.stderr
+
+
+def test_systemd_output_escapes_what_systemd_would_expand(bench):
+    lines = env(bench, "systemd", "--limit", "75%", "--log-file", f"/{AWKWARD}").splitlines()
+    assert lines == [
+        "[Service]",
+        f'Environment="LD_PRELOAD={bench.library}"',
+        'Environment="VRAMCAP_LIMIT=75%%"',
+        f'Environment="VRAMCAP_STATE_DIR={bench.state_dir}"',
+        r'''Environment="VRAMCAP_LOG_FILE=/it's \"100%%\" $HOME `id` \\ ;\u000a*"''',
+    ]
+
+
+def test_docker_output_mounts_every_path_that_it_names(bench):
+    config, reports = bench.folder / "config.toml", bench.folder / "reports"
+    config.write_text('limit = "1GiB"')
+    reports.mkdir()
+    words = env(bench, "docker", "--group", "team", "--config", config, "--report", reports / "r")
+    assert shlex.split(words) == words.split()
+    assert values_after("-v", words.split()) == [
+        f"{bench.library}:{bench.library}:ro",
+        f"{reports}:{reports}",
+        f"{bench.state_dir}:{bench.state_dir}",
+    ]
+    assert bench.state_dir.stat().st_mode & 0o777 == 0o700
+    config.unlink()
+    assert_room(bench.start("env", *values_after("-e", words.split())).use(), GIB)
+    assert only_group(bench)["name"] == "team"
+
+
+def test_docker_refuses_a_path_that_it_cannot_mount(bench):
+    refused = bench.vramcap("env", "--format", "docker", "--group", "a", "--state-dir", "x:y")
+    assert (refused.returncode, refused.stdout) == (125, "") and "colon" in refused.stderr
+
+
+@pytest.mark.parametrize(("form", "flag"), [("mpirun", "-x"), ("docker", "-e")])
+def test_arguments_that_need_quotes_say_so(bench, form, flag):
+    printed = bench.vramcap("env", "--format", form, "--log-file", f"/var/{AWKWARD}")
+    assert "eval" in printed.stderr
+    assert f"VRAMCAP_LOG_FILE=/var/{AWKWARD}" in values_after(flag, shlex.split(printed.stdout))
+
+
+def test_mpirun_arguments_from_inside_a_run_need_no_quotes(bench):
+    outer = ["run", "--limit", "1GiB", "--spill", "1GiB", "--"]
+    printed = bench.vramcap(*outer, VRAMCAP, "env", "--format", "mpirun")
+    assert "VRAMCAP_ENCLOSING" in values_after("-x", printed.stdout.split())
+    assert printed.stderr == ""
+
+
+def stand_in(bench, name, script):
+    """Puts a script of that name, and vramcap, first on the PATH."""
+    path = bench.folder / name
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    bench.configure(PATH=f"{bench.folder}:{VRAMCAP.parent}:{os.environ['PATH']}")
+
+
+def test_the_triton_example_outlasts_its_launcher(bench):
+    grab = fixture(bench, "grab")
+    stand_in(bench, "python3", f'"{grab}" done & "{grab}" done &')
+    bench.configure(sim_cards="40GiB")
+    with background(bench, DEPLOY / "triton.sh", "models") as server:
+        assert sum(int(server.stdout.readline()) for _ in range(2)) == used(bench) == 38 * GIB
+        assert only_group(bench)["devices"][0]["total"] == 34 * GIB
+        assert bench.vramcap("health", "triton").returncode == 0
+        assert server.poll() is None
+        (bench.folder / "done").touch()
+        assert server.wait(30) == 0
+
+
+def test_the_slurm_example_gives_a_jobs_tasks_one_budget(bench):
+    stand_in(bench, "srun", 'for task in 1 2 3 4; do "$@" & done; wait')
+    bench.configure(SLURM_JOB_ID=42)
+    with background(bench, DEPLOY / "slurm.sbatch", fixture(bench, "grab"), "done") as job:
+        assert sum(int(job.stdout.readline()) for _ in range(4)) == used(bench) == 10 * GIB
+        assert only_group(bench)["name"] == "slurm-42"
+
+
+def test_the_wsl_example_leaves_the_desktop_its_share(bench):
+    stand_in(bench, "login", f'. "{DEPLOY}/wsl-desktop.sh"; exec "$@"')
+    bench.configure(sim_wsl=1, sim_desktop="1500MiB")
+    first, second = (bench.start(bench.folder / "login").use() for _ in range(2))
+    first.alloc(8 * GIB)
+    assert_room(second, GIB)
+    bench.judge.call("vramcapSimSetDesktop", 0, 3 * GIB)
+    assert_room(second, 512 * MIB)

@@ -1,0 +1,138 @@
+"""State that cannot be trusted gets a clear error, and nothing runs uncapped."""
+
+import fcntl
+import gzip
+import os
+import random
+import shutil
+import struct
+
+import pytest
+from support import GIB, MIB, VRAMCAP
+from support.compile import FIXTURES
+from support.groups import assert_room, kill, only_group, unshared
+from support.program import OUT
+
+
+def assert_nothing_runs(bench, cause, launcher=()):
+    refused = bench.execute(*launcher, VRAMCAP, "run", "--", "echo", "started")
+    assert (refused.returncode, refused.stdout) == (125, "")
+    program = bench.start(*launcher, env=bench.environment(preload=True))
+    assert program.code("cuInit", 0) != 0
+    assert program.code("cuDevicePrimaryCtxRetain", OUT, 0) != 0
+    assert program.try_alloc(2 * GIB) != 0
+    assert bench.judge.figure("peak") == 0
+    for said in refused.stderr, program.stderr():
+        (line,) = said.splitlines()
+        assert line.startswith("vramcap: ") and cause in line
+
+
+def overwrite(path, offset, contents):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(contents)
+
+
+def move_behind_symlink(path):
+    target = path.rename(path.parents[2] / "moved")
+    path.symlink_to(target)
+
+
+def replace_with_fifo(path):
+    path.unlink()
+    os.mkfifo(path, 0o600)
+
+
+def replace_folder_with_file(path):
+    shutil.rmtree(path.parent)
+    path.parent.write_text("notes")
+
+
+def give_away(path):
+    if os.geteuid() != 0:
+        pytest.skip("only root can give a file away")
+    os.chown(path, 12345, -1)
+
+
+DAMAGE = {
+    "empty": (lambda path: os.truncate(path, 0), "truncated"),
+    "truncated": (lambda path: os.truncate(path, 8192), "truncated"),
+    "garbage": (lambda path: overwrite(path, 0, random.Random(1).randbytes(MIB)), "damaged"),
+    "garbled": (lambda path: overwrite(path, 16, random.Random(1).randbytes(MIB)), "damaged"),
+    "newer": (lambda path: overwrite(path, 8, struct.pack("<Q", 99)), "format version 99"),
+    "symlink": (move_behind_symlink, "is a symlink"),
+    "symlinked folder": (lambda path: move_behind_symlink(path.parent), "is a symlink"),
+    "fifo": (replace_with_fifo, "not a regular file"),
+    "file for folder": (replace_folder_with_file, "not a group's folder"),
+    "foreign file": (lambda path: path.rename(path.with_name("notes")), "not vramcap's"),
+    "open to others": (lambda path: path.chmod(0o666), "written by other users"),
+    "another user's": (give_away, "another user"),
+}
+
+
+@pytest.mark.parametrize("flaw", DAMAGE)
+def test_flawed_state_is_refused(bench, flaw):
+    damage, cause = DAMAGE[flaw]
+    bench.state_dir = bench.folder / "volume/state"
+    bench.configure(group="team", limit="1GiB", state_dir=bench.state_dir)
+    kill(bench.capped())
+    (path,) = (bench.state_dir / "team").iterdir()
+    damage(path)
+    assert_nothing_runs(bench, cause)
+    health = bench.vramcap("health", "team")
+    assert health.returncode == 1
+    assert ("no such group" if flaw == "foreign file" else cause) in health.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [("ro", "Read-only file system"), ("size=16k", "No space left")]
+)
+def test_an_unusable_state_dir_is_refused(bench, options, cause):
+    bench.configure(group="team", limit="1GiB").state_dir.mkdir()
+    mount = f'mount -t tmpfs -o {options} none "$VRAMCAP_STATE_DIR" && exec "$@"'
+    assert_nothing_runs(bench, cause, unshared(bench, "--mount", "sh", "-c", mount, "sh"))
+
+
+def test_a_file_in_place_of_the_state_dir_is_refused(bench):
+    bench.configure(group="team", limit="1GiB").state_dir.touch()
+    assert_nothing_runs(bench, "not a folder")
+
+
+@pytest.mark.parametrize("name", ["../x", "a/b", ".", "a\"b'c\nd", "\x1b[2J", "x" * 129])
+def test_a_bad_name_is_refused(bench, name):
+    for command in ["status"], ["top"], ["health"], ["set", "--limit", "1G"], ["env", "--group"]:
+        refused = bench.vramcap(*command, name)
+        assert (refused.returncode, refused.stdout) == (125, "")
+        assert "a group's name is" in refused.stderr
+        assert refused.stderr.removesuffix("\n").isprintable()
+    assert_nothing_runs(bench.configure(group=name, limit="1GiB"), "a group's name is")
+    assert not bench.state_dir.exists() and not (bench.folder / "x").exists()
+
+
+def test_state_of_format_version_1_still_means_the_same(bench):
+    """If this fails, the layout has changed, and needs a new format version.
+
+    The state is that of a group with `limit=1GiB;spill=512MiB`, set live to `limit=0=2GiB`, whose
+    one member held 768 MiB of plain memory, had held 1 GiB, and was refused 3 GiB twice.
+    """
+    path = bench.state_dir / "team/old.ledger"
+    path.parent.mkdir(mode=0o700, parents=True)
+    path.touch(mode=0o600)
+    path.write_bytes(gzip.decompress((FIXTURES / "groups/version-1.ledger.gz").read_bytes()))
+    with path.open("r+b") as file:
+        # Stands in for that member, which is alive for as long as its ticket's byte is locked.
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, 1)
+        group = only_group(bench)
+        assert group["settings"] == {"limit": "1GiB,0=2GiB", "spill": "512MiB"}
+        (device,), (member,) = group["devices"], group["members"]
+        expected = {
+            "real_total": 12 * GIB,
+            "limit": 2 * GIB,
+            "used_by_kind": {"plain": 768 * MIB},
+            "peak": GIB,
+            "refusals": 2,
+            "largest_refused": 3 * GIB,
+        }
+        assert {key: device[key] for key in expected} == expected
+        assert (member["name"], member["used"]) == ("veteran", 768 * MIB)
+        assert_room(bench.capped(group="team", spill="off"), 1280 * MIB)

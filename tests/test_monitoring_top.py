@@ -1,0 +1,87 @@
+"""`top`, as tmux shows it at 80 columns."""
+
+import os
+import re
+import signal
+from contextlib import contextmanager
+
+import pytest
+from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP, wait_until
+from support.groups import SERVERS, kill
+
+COLOUR = re.compile(r"\x1b\[(\d+;)*([34][0-8]|9[0-7])[;m]")
+
+
+class Terminal:
+    def __init__(self, bench):
+        self.bench = bench
+
+    def tmux(self, *arguments):
+        done = self.bench.execute(SERVERS / "tmux", "-S", "tmux", "-f", os.devnull, *arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def showing(self, text):
+        """The screen, once it matches `text`."""
+
+        def screen():
+            shown = self.tmux("capture-pane", "-p")
+            return re.search(text, shown) and shown
+
+        return wait_until(screen)
+
+
+@contextmanager
+def top(bench, rows=24):
+    script = """before=$(stty -g)
+        sh -c 'echo $$ >pid; exec "$0" top --interval 0.1' "$0"
+        echo "ended with $?"; [ "$(stty -g)" = "$before" ] && echo restored; read -r _"""
+    terminal = Terminal(bench)
+    terminal.tmux("new-session", "-d", "-x", 80, "-y", rows, "sh", "-c", script, VRAMCAP)
+    try:
+        yield terminal
+    finally:
+        terminal.tmux("kill-server")
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_top_follows_a_group(bench, no_color):
+    with top(bench.configure(NO_COLOR=no_color)) as terminal:
+        terminal.showing("no groups")
+        program = bench.capped(group="team", limit="1GiB", spill="64MiB")
+        program.alloc(512 * MIB)
+        bar = re.search("(█+)(░+) +50% +512 MiB of 1 GiB", terminal.showing("50%"))
+        assert len(bar[1]) == len(bar[2])
+        program.alloc(512 * MIB)
+        program.alloc(32 * MIB)
+        assert program.try_alloc(2 * GIB) == OUT_OF_MEMORY
+        screen = terminal.showing(r"refusals 1 \(largest 2 GiB\), spilled 32 MiB")
+        assert re.search("history .*▄█+ peak +1 GiB", screen)
+        assert re.search(f"{program.pid()} +1 GiB +32 MiB +0 +plain", screen)
+        assert bool(COLOUR.search(terminal.tmux("capture-pane", "-pe"))) == (not no_color)
+        kill(program)
+        terminal.showing("no groups")
+
+
+def test_top_scrolls_and_survives_a_tiny_window(bench):
+    for name in "first", "second", "third":
+        bench.capped(group=name)
+    with top(bench, rows=10) as terminal:
+        assert "third" not in terminal.showing("lines 1 to 9 of 20")
+        terminal.tmux("send-keys", "End")
+        assert "third" in terminal.showing("lines 12 to 20 of 20")
+        terminal.tmux("resize-window", "-x", 4, "-y", 1)
+        terminal.showing(r"\A q q\n\Z")
+        terminal.tmux("resize-window", "-x", 80, "-y", 24)
+        terminal.showing("(?s)first.*third")
+
+
+@pytest.mark.parametrize("ending", ["q", "C-c", "SIGTERM"])
+def test_top_gives_the_terminal_back(bench, ending):
+    with top(bench) as terminal:
+        terminal.showing("q quit")
+        if ending == "SIGTERM":
+            os.kill(int((bench.folder / "pid").read_text()), signal.SIGTERM)
+        else:
+            terminal.tmux("send-keys", ending)
+        assert terminal.showing("restored").split() == ["ended", "with", "0", "restored"]
