@@ -122,6 +122,16 @@ def test_the_slurm_example_gives_a_jobs_tasks_one_budget(bench):
         assert only_group(bench)["name"] == "slurm-42"
 
 
+def test_the_docker_example_passes_its_arguments_on_whole(bench):
+    stand_in(bench, "docker", 'printf "%s\\0" "$@"')
+    state_dir = bench.folder / AWKWARD
+    bench.configure(state_dir=state_dir)
+    words = bench.execute(DEPLOY / "docker.sh", "image", AWKWARD).stdout.split("\0")[:-1]
+    assert (words[0], words[-2:]) == ("run", ["image", AWKWARD])
+    assert f"{state_dir}:{state_dir}" in values_after("-v", words)
+    assert_room(bench.start("env", *values_after("-e", words)).use(), 8 * GIB)
+
+
 def test_the_wsl_example_leaves_the_desktop_its_share(bench):
     stand_in(bench, "login", f'. "{DEPLOY}/wsl-desktop.sh"; exec "$@"')
     bench.configure(sim_wsl=1, sim_desktop="1500MiB")

@@ -55,9 +55,9 @@ def test_top_follows_a_group(bench, no_color):
         program.alloc(512 * MIB)
         program.alloc(32 * MIB)
         assert program.try_alloc(2 * GIB) == OUT_OF_MEMORY
-        screen = terminal.showing(r"refusals 1 \(largest 2 GiB\), spilled 32 MiB")
-        assert re.search("history .*▄█+ peak +1 GiB", screen)
-        assert re.search(f"{program.pid()} +1 GiB +32 MiB +0 +plain", screen)
+        terminal.showing(r"refusals 1 \(largest 2 GiB\), spilled 32 MiB")
+        terminal.showing("history .*▄█+ peak +1 GiB")
+        terminal.showing(f"{program.pid()} +1 GiB +32 MiB +0 +plain")
         assert bool(COLOUR.search(terminal.tmux("capture-pane", "-pe"))) == (not no_color)
         kill(program)
         terminal.showing("no groups")
@@ -69,7 +69,7 @@ def test_top_scrolls_and_survives_a_tiny_window(bench):
     with top(bench, rows=10) as terminal:
         assert "third" not in terminal.showing("lines 1 to 9 of 20")
         terminal.tmux("send-keys", "End")
-        assert "third" in terminal.showing("lines 12 to 20 of 20")
+        terminal.showing("(?s)third.*lines 12 to 20 of 20")
         terminal.tmux("resize-window", "-x", 4, "-y", 1)
         terminal.showing(r"\A q q\n\Z")
         terminal.tmux("resize-window", "-x", 80, "-y", 24)
