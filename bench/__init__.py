@@ -1,0 +1,1 @@
+"""Measures what a preload costs, on a driver that does no work. See docs/performance.md."""

@@ -1,0 +1,2 @@
+/* A process that never uses CUDA. */
+int main(void) { return 0; }

@@ -1,0 +1,109 @@
+"""What is measured, and the targets that it is held to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+SMALL, PAGE = 4 << 10, 2 << 20
+LIVE_COUNTS = (1_000, 100_000, 1_000_000)
+KINDS = {
+    "plain 4 KiB": ("plain", SMALL),
+    "plain 2 MiB": ("plain", PAGE),
+    "async 4 KiB": ("async", SMALL),
+    "VMM 2 MiB": ("vmm", PAGE),
+}
+
+
+class Target(Enum):
+    """A description, and the most that may be added in the unit of its rows."""
+
+    STEADY = "Added per allocation or free, in a group too", 50
+    MANY_BLOCKS = "The same with 1,000,000 live blocks", 100
+    CONTENDED = "The same with threads or members contending", 250
+    MEMORY = "Memory per live block", 64
+    LAUNCH = "Added per kernel launch or copy", 0
+    DLSYM = "Added per unrelated `dlsym`", 10
+    START = "Added to the start of a process that never uses CUDA", 300
+
+    def __init__(self, description: str, most: int) -> None:
+        self.description, self.most = description, most
+
+
+class Section(Enum):
+    BLOCKS = "Per allocation or free", "ns"
+    CALLS = "Per call", "ns"
+    CHURN = "Per allocation or free among live blocks, churning one block", "ns"
+    REPLACE = "Per allocation or free among live blocks, replacing them at random", "ns"
+    CONTENTION = "Per allocation or free, contending", "ns"
+    MEMORY = "Resident memory per live block", "B"
+    START = "Start", "µs"
+
+    def __init__(self, heading: str, unit: str) -> None:
+        self.heading, self.unit = heading, unit
+
+
+@dataclass(frozen=True)
+class Job:
+    """One way to run the workload. Rows with the same job share its samples."""
+
+    step: str
+    size: int = PAGE
+    live: int = 0
+    threads: int = 1
+    processes: int = 1
+
+    @property
+    def workers(self) -> int:
+        return self.threads * self.processes
+
+    @property
+    def operations_per_step(self) -> int:
+        return 2 if self.step.startswith(("churn", "replace")) else 1
+
+
+@dataclass(frozen=True)
+class Row:
+    section: Section
+    name: str
+    job: Job
+    target: Target | None = None
+    is_first_allocation: bool = False
+
+
+def all_rows(live_counts: tuple[int, ...] = LIVE_COUNTS) -> Iterator[Row]:
+    for name, (kind, size) in KINDS.items():
+        yield Row(Section.BLOCKS, name, Job(f"churn_{kind}", size), Target.STEADY)
+    yield Row(Section.BLOCKS, "VMM 2 MiB, mapped", Job("churn_mapped"), Target.STEADY)
+
+    yield Row(Section.CALLS, "cuMemGetInfo", Job("get_info"))
+    yield Row(Section.CALLS, "kernel launch", Job("launch_kernel"), Target.LAUNCH)
+    yield Row(Section.CALLS, "copy", Job("copy"), Target.LAUNCH)
+    yield Row(Section.CALLS, "graph launch", Job("launch_graph"))
+    yield Row(Section.CALLS, "dlsym in a handle", Job("look_up"), Target.DLSYM)
+    yield Row(Section.CALLS, "dlsym in RTLD_DEFAULT", Job("look_up_default"), Target.DLSYM)
+
+    for name, (kind, size) in KINDS.items():
+        for live in live_counts:
+            is_few = live == live_counts[0]
+            among = f"{name}, {live:,} live"
+            churn, replace = (Job(f"{how}_{kind}", size, live) for how in ("churn", "replace"))
+            target = Target.STEADY if is_few else Target.MANY_BLOCKS
+            yield Row(Section.CHURN, f"{among}, churn", churn, target)
+            yield Row(Section.REPLACE, f"{among}, random", replace, target)
+            # Resident size moves in pages, which is too coarse to judge a few blocks by.
+            yield Row(Section.MEMORY, f"{among}, memory", churn, None if is_few else Target.MEMORY)
+
+    for name, (kind, size) in KINDS.items():
+        is_swept = (kind, size) == ("plain", PAGE)
+        counts = {
+            "threads": (1, 2, 4, 8, 16) if is_swept else (2, 16),
+            "processes": (1, 2, 4, 8, 16, 32) if is_swept else (2,),
+        }
+        for what, numbers in counts.items():
+            for number in numbers:
+                job = Job(f"churn_{kind}", size, **{what: number})
+                target = Target.CONTENDED if number > 1 else None
+                yield Row(Section.CONTENTION, f"{name}, {what}: {number}", job, target)
+
+    yield Row(Section.START, "process start, no CUDA", Job("start_process"), Target.START)
+    yield Row(Section.START, "cuInit to first allocation", Job("get_info"), None, True)
