@@ -18,7 +18,9 @@ def pitched(cuda: Cuda) -> int:
 
 KINDS: dict[str, Callable[[Cuda], object]] = {
     "plain": lambda cuda: cuda.alloc(BLOCK),
-    "odd-sizes": lambda cuda: [cuda.alloc(MIB + 1) for _ in range(BLOCK // (2 * MIB))],
+    "odd-sizes": lambda cuda: [
+        cuda.alloc(cuda.page() // 2 + 1) for _ in range(BLOCK // cuda.page())
+    ],
     "small": lambda cuda: [cuda.alloc(BLOCK // 256) for _ in range(256)],
     "pitched": pitched,
     "array": lambda cuda: cuda.get("cuArray3DCreate_v2", float_array(4096, 4096)),

@@ -1,6 +1,7 @@
 """The cap holds however a program reaches the driver."""
 
 import ctypes
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -93,7 +94,17 @@ def nvml_agrees(machine: Machine) -> Json:
     return {"figures": seen}
 
 
+def doctor(machine: Machine) -> Json:
+    """It has the routes that need compiled code: a linked program, and plugins."""
+    run = machine.execute([machine.vramcap, "doctor", "--json", "--spill", "1GiB"])
+    expect("{" in run.output, run.describe())
+    findings, _ = json.JSONDecoder().raw_decode(run.output, run.output.index("{"))
+    expect(run.status == 0, f"it found problems: {findings['problems']}")
+    return {"figures": {entry["route"]: entry["status"] for entry in findings["routes"]}}
+
+
 CASES = [
     *(Case(f"route/{name}", route, (name,)) for name in ROUTES),
     Case("route/nvml", nvml_agrees),
+    Case("route/doctor", doctor),
 ]

@@ -10,6 +10,8 @@ use crate::cuda::{Cuda, Error};
 use crate::{MIB, say};
 
 const CACHE_PERCENT_OF_FREE: u64 = 90;
+/// Fits only if the pool gives back its idle memory.
+const ADAPTER_PERCENT_OF_FREE: u64 = 8;
 /// A request leaks this fraction of free memory, so the margin lasts for about 40 of them.
 const LEAKS_PER_CARD: u64 = 400;
 const LEAST_PAUSE_WHILE_FAILING: Duration = Duration::from_millis(20);
@@ -19,7 +21,7 @@ pub struct Options {
     /// How many requests arrive
     #[arg(long, value_name = "N", default_value_t = 50)]
     requests: u64,
-    /// Leak nothing: each request frees its buffer, but needs a longer one than the last
+    /// Leak nothing: free each, ever longer, buffer, and end with a plain allocation
     #[arg(long)]
     idle: bool,
     /// Pause between requests
@@ -60,6 +62,9 @@ pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {
             ));
         }
         thread::sleep(pace);
+    }
+    if options.idle {
+        cuda.hold("an adapter", free * ADAPTER_PERCENT_OF_FREE / 100)?;
     }
     Ok(())
 }

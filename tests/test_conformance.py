@@ -1,0 +1,231 @@
+"""scripts/gpu-check on the simulated card, and the records that pin the simulated driver."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import DEPS, EXAMPLES, ROOT, VRAMCAP
+from support.compile import FIXTURES, compile_program, cuda_headers, link_driver
+
+SUITE = ROOT / "conformance"
+RECORDS = sorted((SUITE / "records").glob("*.json"))
+SIMULATED_RECORD = SUITE / "records/simulated.json"
+RUNTIME_PROGRAM = SUITE / "checks/runtime.cu"
+CHECKS = ["route", "limit", "spill", "replay", "framework"]
+
+
+def gpu_check(bench, *arguments, vramcap=VRAMCAP, root=ROOT):
+    """With the base environment, so the simulated card is there only if the suite brings it."""
+    programs = ["--vramcap", vramcap, "--replay", EXAMPLES / "replay"]
+    environment = bench.base | {"PYTHON": sys.executable}
+    return bench.execute(root / "scripts/gpu-check", *programs, *arguments, env=environment)
+
+
+def written(bench):
+    return json.loads((bench.folder / "gpu-check.json").read_text())
+
+
+def statuses(bench):
+    return {name: entry["status"] for name, entry in written(bench)["results"].items()}
+
+
+def script(bench, name, body):
+    path = bench.folder / name
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_the_whole_suite_passes_on_the_simulated_card(bench):
+    run = gpu_check(bench.configure(limit="1MiB"), "--simulate")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert written(bench)["source"] == "the simulated card, not a GPU"
+    assert list(statuses(bench)) == gpu_check(bench, "--list").stdout.split()
+    for name, status in statuses(bench).items():
+        needs_a_gpu = name.startswith(("framework", "runtime", "cost/pytorch"))
+        assert (status == "skipped") == needs_a_gpu, name
+    calls = written(bench)["results"]["cost/driver-calls"]["figures"]
+    assert {"allocate and free", "cuMemGetInfo", "launch"} <= calls.keys()
+    assert all(
+        call[side]["median ns"] > 0 for call in calls.values() for side in ("with", "without")
+    )
+
+
+@pytest.mark.parametrize(
+    "card",
+    [{"sim_wsl": 1}, {"sim_page": "4MiB", "sim_chunk": "8MiB", "sim_nvml_pids": "shifted"}],
+    ids=["wsl", "other-steps"],
+)
+def test_the_checks_pass_on_other_simulated_cards(bench, card):
+    run = gpu_check(bench.configure(**card), "--simulate", *CHECKS)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_every_check_fails_when_nothing_is_enforced(bench):
+    uncapped = script(
+        bench,
+        "uncapped",
+        f'case "$*" in *--simulate*|--version|doctor*) exec "{VRAMCAP}" "$@";; esac\n'
+        'while [ "$1" != -- ]; do shift; done; shift; exec "$@"',
+    )
+    assert gpu_check(bench, "--dry-run", *CHECKS, vramcap=uncapped).returncode == 1
+    results = statuses(bench)
+    del results["route/doctor"]  # It sets up its own preload.
+    assert set(results.values()) == {"failed"}, results
+
+
+def test_the_dry_run_goes_through_every_framework_case(bench):
+    run = gpu_check(bench, "--dry-run", "framework", "cost/pytorch")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert list(statuses(bench).values()) == ["dry run"] * 8
+
+
+@pytest.mark.parametrize(
+    "right, wrong, case",
+    [
+        ("graph.replay()", "graph.reply()", "framework/pytorch-graphs"),
+        ("bias=False", "bais=False", "framework/pytorch-spill"),
+        ('["bytes_limit"]', '["byte_limit"]', "framework/jax"),
+        ("memGetInfo", "memgetInfo", "framework/cupy"),
+        ("zero_grad", "zerograd", "cost/pytorch-step"),
+    ],
+)
+def test_the_dry_run_catches_a_typo(bench, right, wrong, case):
+    copy = bench.folder / "copy"
+    for folder in ("conformance", "scripts"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    jobs = copy / "conformance/checks/framework_jobs.py"
+    jobs.write_text(jobs.read_text().replace(right, wrong))
+    run = gpu_check(bench, "--dry-run", case, root=copy)
+    assert run.returncode == 1 and wrong.strip('[]()"').split("=")[0] in run.stdout
+
+
+def test_the_kernels_assemble(tmp_path):
+    for major, chip in ((11, "sm_50"), (12, "sm_90"), (12, "sm_120")):
+        ptxas = DEPS / f"cuda-{major}/nvidia/cuda_nvcc/bin/ptxas"
+        options = ["-arch", chip, "-o", tmp_path / "kernels.cubin"]
+        subprocess.run([ptxas, *options, SUITE / "kernels.ptx"], check=True)
+
+
+@pytest.mark.parametrize("bypass", [0, 1])
+def test_the_runtime_case_notices_an_allocator_that_goes_round_the_cap(bench, bypass):
+    sources = [FIXTURES / "conformance/runtime_stand_in.c", "-xc", RUNTIME_PROGRAM]
+    program = compile_program(*sources, f"-DBYPASS={bypass}", *cuda_headers(), *link_driver(bench))
+    nvcc = script(bench, "nvcc", f'while [ "$1" != -o ]; do shift; done; cp "{program}" "$2"')
+    run = gpu_check(bench, "--simulate", "--nvcc", nvcc, "runtime/static")
+    assert run.returncode == bypass, run.stdout + run.stderr
+    assert ("went round the cap: cudaMallocArray)" if bypass else "dry run") in run.stdout
+
+
+def test_with_no_gpu_it_says_so(bench):
+    run = gpu_check(bench.configure(CUDA_VISIBLE_DEVICES=""))
+    assert run.returncode == 2 and "no GPU" in run.stderr
+    assert not (bench.folder / "gpu-check.json").exists()
+
+
+def test_a_simulated_card_is_labelled_so_even_without_the_flag(bench):
+    bench.configure(LD_LIBRARY_PATH=bench.card_libraries)
+    assert gpu_check(bench, "driver/lookup").returncode == 0
+    assert written(bench)["source"] == "the simulated card, not a GPU"
+
+
+def test_a_child_that_hangs_costs_only_its_own_case(bench):
+    nvcc = script(bench, "nvcc", "sleep 600")
+    cases = ["runtime/static", "framework/jax"]
+    run = gpu_check(bench, "--dry-run", "--nvcc", nvcc, "--timeout", 8, *cases)
+    assert run.returncode == 1 and "timed out" in run.stdout
+    assert list(statuses(bench).values()) == ["failed", "dry run"]
+
+
+def test_managed_memory_is_never_oversubscribed(bench):
+    program = bench.start()
+    assert program.python(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        "from conformance.cuda import Cuda\n"
+        "card = Cuda()\n"
+        "try: card.alloc_managed(card.free_bytes() + 1)\n"
+        "except ValueError: result = True"
+    )
+    assert program.code("vramcapSimCalls", "cuMemAllocManaged") == 0
+    callers = [path.name for path in SUITE.rglob("*.py") if "AllocManaged" in path.read_text()]
+    assert callers == ["cuda.py"]
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["nonsense"], "no case starts with 'nonsense'"),
+        (["--vramcap", "missing"], "no program at missing"),
+        (["--simulate", "--record", "missing/record.json"], "cannot write the record"),
+        (["--compare", "missing.json"], "is not a record"),
+        (["--compare", ROOT / "Cargo.toml"], "is not a record"),
+    ],
+)
+def test_bad_input_is_named(bench, arguments, cause):
+    run = gpu_check(bench, *arguments)
+    assert run.returncode == 2 and cause in run.stderr
+
+
+def test_a_busy_card_is_refused(bench):
+    run = gpu_check(bench.configure(sim_desktop="10GiB"), "--simulate")
+    assert run.returncode == 2 and "5120 MiB must be free" in run.stderr
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
+def test_each_committed_record_pins_the_simulated_driver(bench, path):
+    record = json.loads(path.read_text())
+    assert record["card"]["simulated"] == (path == SIMULATED_RECORD)
+    assert record["card"]["simulated"] == ("simulated" in record["card"]["name"])
+    run = gpu_check(bench, "--compare", path)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def compare_edited(bench, edit, case):
+    """Compares with a made-up record that claims to be a GPU's."""
+    record = json.loads(SIMULATED_RECORD.read_text())
+    record["source"], record["card"]["simulated"] = "a real GPU", False
+    edit(record)
+    (bench.folder / "edited.json").write_text(json.dumps(record))
+    return gpu_check(bench, "--compare", "edited.json", case)
+
+
+@pytest.mark.parametrize(
+    "value, accepted, outcome",
+    [
+        (1, False, "0 difference(s)"),
+        (0, False, "recorded 0, simulated 1"),
+        (0, True, "0 difference(s)"),
+        (1, True, "accepted as a difference, but there is none"),
+    ],
+)
+def test_a_record_that_differs_fails_unless_that_is_accepted(bench, value, accepted, outcome):
+    fact = "blocks held by a descriptor alone"
+
+    def edit(record):
+        record["results"]["driver/handles"]["facts"][fact] = value
+        if accepted:
+            record["accepted_differences"][f"driver/handles: {fact}"] = "a reason"
+
+    run = compare_edited(bench, edit, "driver/handles")
+    assert outcome in run.stdout
+    assert run.returncode == (0 if outcome == "0 difference(s)" else 1)
+
+
+def test_a_record_with_an_experiment_missing_fails(bench):
+    run = compare_edited(bench, lambda record: record["results"].clear(), "driver/lookup")
+    assert run.returncode == 1 and "driver/lookup: the record has no result" in run.stdout
+
+
+def test_the_simulated_card_is_set_up_like_the_recorded_one(bench):
+    cases = ["driver/pool-growth", "driver/side-by-side", "driver/processes"]
+    environment = dict(bench.base)
+    bench.configure(sim_chunk="8MiB", sim_host_vmm="host", sim_nvml_pids="shifted")
+    assert gpu_check(bench, "--simulate", *cases).returncode == 0
+    assert gpu_check(bench, "--compare", SIMULATED_RECORD, *cases).returncode == 0
+    bench.base = environment
+    assert gpu_check(bench, "--compare", "gpu-check.json", *cases).returncode == 0
+    usual = json.loads(SIMULATED_RECORD.read_text())["results"]
+    for name, entry in written(bench)["results"].items():
+        assert entry["facts"] != usual[name]["facts"], name
