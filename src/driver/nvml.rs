@@ -109,10 +109,12 @@ impl Device {
                 result => {
                     result.ok()?;
                     let pid = std::process::id();
-                    let ours = processes
+                    let mut listed = processes
                         .iter()
                         .take(count as usize)
-                        .find(|process| process.pid == pid)?;
+                        .filter(|process| process.pid == pid);
+                    // Two entries are two PID namespaces, and there is no telling which is ours.
+                    let ours = listed.next().filter(|_| listed.next().is_none())?;
                     return Some(ours.usedGpuMemory).filter(|bytes| (1..u64::MAX).contains(bytes));
                 }
             }

@@ -1,4 +1,4 @@
-//! Writes `tracing` events as single lines, and drops a line sooner than block or raise SIGPIPE.
+//! Writes `tracing` events as single lines, and drops a line sooner than block or raise a signal.
 
 use std::fmt::{self, Write as _};
 use std::fs::OpenOptions;
@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
+use vramcap_core::os;
 use vramcap_core::settings::{LogLevel, Settings};
 use vramcap_core::text::printable;
 
@@ -43,9 +44,13 @@ fn write_line(descriptor: RawFd, text: &str) {
         events: libc::POLLOUT,
         revents: 0,
     };
-    // SAFETY: both pointers are valid for the lengths given.
+    // SAFETY: every pointer is valid for the length given, and zeroes are a valid `stat`.
     unsafe {
-        if libc::poll(&mut poll, 1, 0) == 1 && poll.revents == libc::POLLOUT {
+        let mut file: libc::stat = std::mem::zeroed();
+        libc::fstat(descriptor, &mut file);
+        let is_too_long = file.st_mode & libc::S_IFMT == libc::S_IFREG
+            && file.st_size as u64 + line.len() as u64 > os::file_size_limit();
+        if !is_too_long && libc::poll(&mut poll, 1, 0) == 1 && poll.revents == libc::POLLOUT {
             libc::write(descriptor, line.as_ptr().cast(), line.len());
         }
     }

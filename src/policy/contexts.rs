@@ -103,7 +103,36 @@ impl Contexts {
 impl Process {
     #[inline]
     pub(super) fn current_context(&self) -> Outcome<Option<(ContextId, &'static Card)>> {
-        context::current().map_or(Ok(None), |handle| self.context(handle))
+        match context::current().and_then(|handle| self.contexts.find(handle)) {
+            Some(id) => Ok(Some((id, self.contexts.card(id)))),
+            None => self.find_current_context(),
+        }
+    }
+
+    /// A failed query must not let memory past the cap: where the driver works but names no
+    /// context, the device stands in for one.
+    #[cold]
+    fn find_current_context(&self) -> Outcome<Option<(ContextId, &'static Card)>> {
+        if let Some(found) = context::current().map_or(Ok(None), |handle| self.context(handle))? {
+            return Ok(Some(found));
+        }
+        let device = context::free_memory().map(|_| context::current_device().unwrap_or(0));
+        let Some(card) = device.map_or(Ok(None), |device| self.card(device))? else {
+            return Ok(None);
+        };
+        let stand_in = CUcontext::MAX - card.id.index();
+        Ok(Some((
+            self.contexts
+                .find(stand_in)
+                .unwrap_or_else(|| self.add_unseen_context(stand_in, card)),
+            card,
+        )))
+    }
+
+    fn add_unseen_context(&self, handle: CUcontext, card: &'static Card) -> ContextId {
+        let id = self.contexts.add(handle, card, Origin::Primary);
+        self.charge_unseen_context(card);
+        id
     }
 
     /// None if the driver does not know the context either.
@@ -123,9 +152,7 @@ impl Process {
         let Some(card) = self.card(device)? else {
             return Ok(None);
         };
-        let id = self.contexts.add(handle, card, Origin::Primary);
-        self.charge_unseen_context(card);
-        Ok(Some((id, card)))
+        Ok(Some((self.add_unseen_context(handle, card), card)))
     }
 
     /// `call` makes or retains a context, and gives its handle where it has a plain one.

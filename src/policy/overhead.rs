@@ -132,7 +132,7 @@ impl Process {
         );
         let before = self.unexplained(card);
         card.account.while_starting_context(|| {
-            let handle = make()?;
+            let handle = make().inspect_err(|code| self.load_failed(card, *code))?;
             let crowded = others_starting || ledger.context_events(card.id) != events + 1;
             let has_figure = || self.own_figure(card).is_some();
             let bytes = fixed
@@ -214,7 +214,7 @@ impl Process {
         };
         let is_measured = lock(&card.overhead).method() == Some(OverheadMethod::Measured);
         let before = is_measured.then(|| self.unexplained(card)).flatten();
-        let loaded = call()?;
+        let loaded = call().inspect_err(|code| self.load_failed(card, *code))?;
         if let Some((before, after)) =
             before.and_then(|before| Some((before, self.unexplained(card)?)))
         {

@@ -240,8 +240,9 @@ impl Process {
         if let Some(id) = named.and_then(|handle| self.pools.find(|pool| pool.handle() == handle)) {
             return Ok(Some(id));
         }
+        let context = stream::context_of(stream);
         let Some((_, card)) =
-            stream::context_of(stream).map_or(Ok(None), |handle| self.context(handle))?
+            context.map_or_else(|| self.current_context(), |handle| self.context(handle))?
         else {
             return Ok(None);
         };

@@ -103,19 +103,13 @@ impl Process {
         result
     }
 
-    /// Whether the report falls to this process. `vramcap run` writes its tree's itself.
     pub fn writes_report(&self) -> bool {
-        let written_by_run = self.settings.group.is_some() && !self.settings.enclosing.is_empty();
-        self.settings.report.is_some() && !written_by_run
+        self.settings.report.is_some()
     }
 
+    /// Writes the ledger as it stands. An enclosing `vramcap run` has the last word.
     pub fn write_report(&self) {
-        let Some(path) = self
-            .settings
-            .report
-            .as_ref()
-            .filter(|_| self.writes_report())
-        else {
+        let Some(path) = &self.settings.report else {
             return;
         };
         if let Err(cause) = Report::of(self.ledger()).and_then(|report| report.write(path)) {

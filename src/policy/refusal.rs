@@ -108,6 +108,13 @@ impl Process {
         }
     }
 
+    /// A context or a module that does not fit is a refusal too, of a size that nobody knows.
+    pub(super) fn load_failed(&self, card: &Card, code: CUresult) {
+        if code == CUDA_ERROR_OUT_OF_MEMORY {
+            self.refuse(card, 0, Denial::Drivers(code));
+        }
+    }
+
     /// To the user, running out of pinned memory looks like a full card.
     pub fn pinning_ended(&self, size: u64, result: Result<(), CUresult>) {
         match result {

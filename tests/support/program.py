@@ -22,6 +22,15 @@ def access(device=0):
     return struct.pack("<iii", DEVICE, device, 3)
 
 
+def pool_properties(device=0, location=DEVICE, handle_types=0):
+    return struct.pack("<iiii72x", 1, handle_types, location, device)
+
+
+def array_shape(width, height, flags=0):
+    """Four channels of floats."""
+    return struct.pack("<QQQiii4x", width, height, 0, 0x20, 4, flags)
+
+
 class Program:
     def __init__(self, command, environment):
         self.errors = tempfile.TemporaryFile()
@@ -82,6 +91,27 @@ class Program:
         code, free, total = self.call("cuMemGetInfo_v2", OUT, OUT)
         assert code == 0
         return free, total
+
+    def used(self):
+        """What the program can tell that it is charged."""
+        free, total = self.info()
+        return total - free
+
+    def stream(self):
+        return self.ok("cuStreamCreate", OUT, 1)
+
+    def create(self, size, **properties):
+        return self.ok("cuMemCreate", OUT, size, allocation_properties(**properties), 0)
+
+    def reserve(self, size):
+        return self.ok("cuMemAddressReserve", OUT, size, 0, 0, 0)
+
+    def map(self, address, size, handle):
+        self.ok("cuMemMap", address, size, 0, handle, 0)
+        self.ok("cuMemSetAccess", address, size, access(), 1)
+
+    def alloc_async(self, size, stream):
+        return self.ok("cuMemAllocAsync", OUT, size, stream)
 
     def figure(self, name, card=0):
         """The simulated driver's own count."""

@@ -18,6 +18,17 @@ pub fn is_secure_exec() -> bool {
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
+/// The size past which a write to a file would kill the process with SIGXFSZ.
+pub fn file_size_limit() -> u64 {
+    let mut limit = libc::rlimit {
+        rlim_cur: u64::MAX,
+        rlim_max: u64::MAX,
+    };
+    // SAFETY: `limit` is valid for writing.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
+}
+
 /// Microseconds on the clock that all processes share.
 pub fn now_us() -> u64 {
     read_clock(libc::CLOCK_MONOTONIC)

@@ -1,0 +1,91 @@
+"""Contexts, modules and what the driver takes by itself, with and without NVML's help."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import GIB, MIB, OUT_OF_MEMORY, wait_until
+from support.program import OUT
+
+LIMIT, CONTEXT, MODULE = 4 * GIB, 300 * MIB, 40 * MIB
+any_nvml = pytest.mark.parametrize("pids", ["own", "shifted", "none"])
+
+
+@pytest.fixture
+def card(bench):
+    return bench.configure(sim_context=CONTEXT, sim_module=MODULE, sim_desktop="1500MiB")
+
+
+def launch(program):
+    module = program.ok("cuModuleLoadData", OUT, "image")
+    function = program.ok("cuModuleGetFunction", OUT, module, "kernel")
+    program.ok("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, None, None)
+
+
+@any_nvml
+def test_contexts_and_modules_are_charged_and_given_back(card, pids):
+    program = card.configure(sim_nvml_pids=pids).capped(limit=LIMIT)
+    assert program.use().used() == CONTEXT
+    module = program.ok("cuModuleLoadData", OUT, "image")
+    second = program.ok("cuCtxCreate_v2", OUT, 0, 0)
+    program.ok("cuModuleLoadData", OUT, "image")
+    assert program.used() == program.figure("process") == 2 * (CONTEXT + MODULE)
+    program.ok("cuCtxDestroy_v2", second)
+    assert program.used() == CONTEXT + MODULE
+    program.ok("cuModuleUnload", module)
+    program.alloc(LIMIT - CONTEXT)
+    assert program.try_alloc(2 * MIB) == OUT_OF_MEMORY
+
+
+def test_a_fixed_overhead_is_charged_per_context(card):
+    program = card.capped(limit=LIMIT, overhead="100MiB")
+    program.ok("cuCtxCreate_v2", OUT, 0, 0)
+    program.ok("cuModuleLoadData", OUT, "image")
+    assert program.used() == 200 * MIB
+
+
+@pytest.mark.parametrize("next_call", ["query", "allocation"])
+def test_what_a_first_launch_takes_is_charged_at_the_next_check(card, next_call):
+    program = card.configure(sim_first_launch="300MiB").capped(limit=LIMIT)
+    launch(program)
+    held = CONTEXT + MODULE + 300 * MIB
+    if next_call == "query":
+        assert program.used() == held
+    assert program.try_alloc(LIMIT - held + 2 * MIB) == OUT_OF_MEMORY
+    program.alloc(LIMIT - held)
+
+
+def test_a_context_may_pass_the_ceiling_and_then_all_is_refused(card):
+    program = card.capped(limit="200MiB")
+    assert program.info() == (0, 200 * MIB)
+    assert program.try_alloc(1) == OUT_OF_MEMORY
+
+
+@any_nvml
+@pytest.mark.parametrize(("taken", "leaves"), [(2 * GIB, False), (600 * MIB, True)])
+def test_a_neighbour_does_not_inflate_a_context(card, pids, taken, leaves):
+    neighbour = card.configure(sim_nvml_pids=pids).start().use()
+    program = card.start(env=card.environment(preload=True, limit=LIMIT, sim_context_ms=1500))
+    program.ok("cuInit", 0)
+    program.ok("cuDeviceTotalMem_v2", OUT, 0)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(program.use)
+        wait_until(lambda: "nanosleep" in open(f"/proc/{program.process.pid}/wchan").read())  # noqa: SIM115
+        neighbour.alloc(taken)
+        starting.result()
+    if leaves:
+        neighbour.finish()
+    assert program.used() == CONTEXT
+
+
+@any_nvml
+def test_members_that_start_at_once_do_not_charge_each_other(card, pids):
+    card.configure(sim_nvml_pids=pids, sim_context_ms=700, limit="8GiB", group="herd")
+    members = [card.start(env=card.environment(preload=True)) for _ in range(8)]
+    for member in members:
+        member.ok("cuInit", 0)
+    with ThreadPoolExecutor(len(members)) as pool:
+        list(pool.map(lambda member: member.use(), members))
+    assert members[0].used() <= 8 * CONTEXT
+    for member in members:
+        member.info()
+    assert members[0].used() == card.judge.figure("used") == 8 * CONTEXT
