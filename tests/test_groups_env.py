@@ -129,7 +129,10 @@ def test_the_docker_example_passes_its_arguments_on_whole(bench):
     words = bench.execute(DEPLOY / "docker.sh", "image", AWKWARD).stdout.split("\0")[:-1]
     assert (words[0], words[-2:]) == ("run", ["image", AWKWARD])
     assert f"{state_dir}:{state_dir}" in values_after("-v", words)
-    assert_room(bench.start("env", *values_after("-e", words)).use(), 8 * GIB)
+    passed = values_after("-e", words)
+    # Docker gives a bare name the value that it has itself.
+    passed.remove("VRAMCAP_STATE_DIR")
+    assert_room(bench.start("env", *passed).use(), 8 * GIB)
 
 
 def test_the_wsl_example_leaves_the_desktop_its_share(bench):
