@@ -41,13 +41,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--list", action="store_true", help="print the names of the rows, and measure nothing")
     add("--library", type=library_path, metavar="PATH", help="default: build the release library")
     add("--hami", type=library_path, metavar="PATH", help="HAMi-core's libvgpu.so, to compare")
-    add("--rounds", type=int, help="samples for each figure (default: 7, or 1 with --quick)")
+    add("--rounds", type=int, help="samples for each figure (default: 5, or 1 with --quick)")
     add("--cpu-time", action="store_true", help="use CPU time in every loop, for a busy machine")
     add("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
     if options.rounds is None:
-        options.rounds = 1 if options.quick else 7
+        options.rounds = 1 if options.quick else 5
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     rows = all_rows(QUICK_LIVE_COUNTS if options.quick else LIVE_COUNTS)

@@ -102,8 +102,8 @@ def all_rows(live_counts: tuple[int, ...] = LIVE_COUNTS) -> Iterator[Row]:
         for what, numbers in counts.items():
             for number in numbers:
                 job = Job(f"churn_{kind}", size, **{what: number})
-                target = Target.CONTENDED if number > 1 else None
-                yield Row(Section.CONTENTION, f"{name}, {what}: {number}", job, target)
+                contended = Target.CONTENDED if number > 1 else None
+                yield Row(Section.CONTENTION, f"{name}, {what}: {number}", job, contended)
 
     yield Row(Section.START, "process start, no CUDA", Job("start_process"), Target.START)
     yield Row(Section.START, "cuInit to first allocation", Job("get_info"), None, True)
