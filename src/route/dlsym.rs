@@ -5,8 +5,10 @@ use std::ffi::{CStr, c_char};
 use std::panic::catch_unwind;
 
 use super::runtime::Shim;
+use super::scope;
 use super::trampolines::Verdict;
 use crate::driver::{CUDA, NVML};
+use crate::guest::elf;
 use crate::guest::loader::{self, DLSYM, DLVSYM, Handle, LoaderFunction};
 use crate::hooks::{Hook, is_inside_hook};
 
@@ -95,29 +97,36 @@ fn answer_for_hook(lookup: &Lookup<'_>, hook: &Hook) -> Option<usize> {
     if from_driver || (is_inside_hook() && !lookup.is_global()) {
         return None;
     }
-    let found = lookup.find()?;
-    if found != hook.address() {
-        let object = loader::object_at(found)?;
-        let is_drivers = hook.real() == Some(found)
-            || (hook.library.includes(object)
-                && hook.library.adopt(object).is_some()
-                && hook.real().is_some());
-        return is_drivers.then(|| lookup.succeed(hook.address()));
-    }
-    let behind_us = Handle::NEXT.symbol(lookup.name);
-    let in_own_scope = || {
-        lookup
-            .in_callers_scope()
-            .filter(|found| *found != hook.address())
+    let is_drivers = |found: usize| {
+        // A plugin opened with `RTLD_DEEPBIND` has had the driver's symbols pointed at us.
+        found == hook.address()
+            || loader::object_at(found).is_some_and(|object| {
+                hook.library.includes(object)
+                    && hook.library.adopt(object).is_some()
+                    && hook.real().is_some()
+            })
+            || hook.real() == Some(found)
     };
-    match hook.real() {
-        // A plugin's `RTLD_NEXT` would go past us, straight to the driver.
-        Some(real) if behind_us.is_none_or(|next| next == real) => {
+    match lookup.without_us(hook.address()) {
+        Found::Nothing => Some(lookup.fail()),
+        Found::Global(found) | Found::Local(found) if is_drivers(found) => {
             Some(lookup.succeed(hook.address()))
         }
-        _ if behind_us.is_some() => None,
-        _ => Some(in_own_scope().map_or_else(|| lookup.fail(), |found| lookup.succeed(found))),
+        Found::Local(found) if lookup.handle == Handle::GLOBAL => Some(lookup.succeed(found)),
+        _ => None,
     }
+}
+
+/// What a lookup would give if we exported nothing.
+pub(super) enum Found {
+    /// In the global scope, behind our export.
+    Global(usize),
+    /// In the library that was named, or in the caller's own scope.
+    Local(usize),
+    /// The loader would now find our export.
+    Nothing,
+    /// The loader's answer does not involve us.
+    Unaffected,
 }
 
 impl Lookup<'_> {
@@ -125,22 +134,37 @@ impl Lookup<'_> {
         [Handle::GLOBAL, Handle::NEXT].contains(&self.handle)
     }
 
-    /// What the loader finds. For `RTLD_NEXT`, which we cannot ask on another's behalf, it is
-    /// our own export wherever we have one.
-    pub fn find(&self) -> Option<usize> {
-        if self.handle == Handle::NEXT {
-            let ours = Hook::named(self.name)
-                .map(Hook::address)
-                .or_else(|| Shim::named(self.name).map(Shim::address));
-            return ours.filter(|_| self.version.is_none());
-        }
-        self.handle.versioned_symbol(self.name, self.version)
+    /// Whether the handle is that of `dlopen(NULL)`. glibc's handles are its `link_map`s.
+    fn is_in_program(&self) -> bool {
+        elf::initial_objects()
+            .next()
+            .is_some_and(|program| std::ptr::from_ref(program) as usize == self.handle.0)
     }
 
-    /// What the caller itself, or a library that it depends on, defines.
-    pub fn in_callers_scope(&self) -> Option<usize> {
-        let caller = loader::object_at(self.caller).filter(|_| self.handle == Handle::GLOBAL)?;
+    pub fn without_us(&self, export: usize) -> Found {
+        // `RTLD_NEXT` cannot be asked on another's behalf. Our exports have no version.
+        if self.handle == Handle::NEXT {
+            if self.version.is_some() {
+                return Found::Unaffected;
+            }
+        } else {
+            match self.handle.versioned_symbol(self.name, self.version) {
+                None => return Found::Unaffected,
+                Some(found) if found == export && (self.is_global() || self.is_in_program()) => {}
+                Some(found) => return Found::Local(found),
+            }
+        }
+        Handle::NEXT
+            .symbol(self.name)
+            .map(Found::Global)
+            .or_else(|| self.in_callers_scope().map(Found::Local))
+            .unwrap_or(Found::Nothing)
+    }
+
+    fn in_callers_scope(&self) -> Option<usize> {
+        let caller = loader::object_at(self.caller).filter(|_| self.is_global())?;
         loader::symbol_in(caller.path(), self.name)
+            .or_else(|| scope::in_siblings_of(caller, self.name))
     }
 
     /// Leaves no error of ours pending.

@@ -3,4 +3,5 @@
 mod deepbind;
 mod dlsym;
 mod runtime;
+mod scope;
 mod trampolines;

@@ -7,9 +7,10 @@ use std::panic::catch_unwind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::dlsym::Lookup;
+use super::dlsym::{Found, Lookup};
+use super::scope;
 use super::trampolines::{SHIMS, Verdict};
-use crate::guest::elf;
+use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, Handle};
 use crate::hooks;
 
@@ -29,15 +30,25 @@ pub(super) struct Shim {
 // SAFETY: the only pointer is to a function.
 unsafe impl Sync for Shim {}
 
+/// Where one shim's calls from one library go. Finding that out searches whole symbol tables, so it
+/// is remembered for the library's code as a whole.
 #[derive(Clone, Copy)]
-struct CallSite {
-    /// The return address, the shim, and `LOADS` at the time.
-    key: (usize, usize, u64),
+struct Binding {
+    callers: (usize, usize),
+    /// The shim, and `LOADS` at the time.
+    key: (usize, u64),
     target: usize,
 }
 
+const UNBOUND: Binding = Binding {
+    callers: (0, 0),
+    key: (0, 0),
+    target: 0,
+};
+
 thread_local! {
-    static CALL_SITES: [Cell<CallSite>; 16] = const { [const { Cell::new(CallSite { key: (0, 0, 0), target: 0 }) }; 16] };
+    /// The latest first.
+    static BINDINGS: [Cell<Binding>; 16] = const { [const { Cell::new(UNBOUND) }; 16] };
 }
 
 impl Shim {
@@ -58,15 +69,30 @@ impl Shim {
 
     #[inline]
     fn target(&'static self, caller: usize) -> Option<usize> {
-        let key = (caller, self.address(), LOADS.load(Relaxed));
-        let slot = (caller ^ self.address()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 60;
-        let site = CALL_SITES.with(|sites| sites[slot].get());
-        if site.key == key {
-            return Some(site.target);
+        let key = (self.address(), LOADS.load(Relaxed));
+        let applies = |binding: &Binding| {
+            binding.key == key && (binding.callers.0..binding.callers.1).contains(&caller)
+        };
+        match BINDINGS.with(|bindings| bindings.iter().map(Cell::get).find(applies)) {
+            Some(binding) => Some(binding.target),
+            None => catch_unwind(|| self.bind(caller, key)).ok()?,
         }
-        let target =
-            catch_unwind(|| self.in_scope_of(caller).or_else(|| self.in_any_runtime())).ok()??;
-        CALL_SITES.with(|sites| sites[slot].set(CallSite { key, target }));
+    }
+
+    #[cold]
+    fn bind(&self, caller: usize, key: (usize, u64)) -> Option<usize> {
+        let target = self.in_scope_of(caller).or_else(|| self.in_any_runtime())?;
+        let callers = scope::segment_at(caller).unwrap_or(caller..caller + 1);
+        let latest = Binding {
+            callers: (callers.start, callers.end),
+            key,
+            target,
+        };
+        BINDINGS.with(|bindings| {
+            bindings
+                .iter()
+                .fold(latest, |newer, slot| slot.replace(newer))
+        });
         Some(target)
     }
 
@@ -92,39 +118,39 @@ impl Shim {
             .or_else(own)
             .or(global)
             .or_else(|| self.defined_for(caller?.path()))
+            .or_else(|| self.of_siblings(caller?))
     }
 
     fn defined_for(&self, path: &CStr) -> Option<usize> {
         loader::symbol_in(path, self.name).filter(|found| *found != self.address())
     }
 
-    /// For a caller with no runtime of its own, as after a tail call. The oldest comes first: its
+    /// For a library that leaves it to its plugin to bring a runtime in.
+    fn of_siblings(&self, caller: &Object) -> Option<usize> {
+        scope::in_siblings_of(caller, self.name)
+            .filter(|found| *found != self.address())
+            .inspect(keep_loaded)
+    }
+
+    /// For a caller with no runtime in its scope, as after a tail call. The oldest comes first: its
     /// structs are the smallest.
     #[cold]
     fn in_any_runtime(&self) -> Option<usize> {
         let mut paths = loader::loaded_paths();
         paths.sort_by_cached_key(|path| (!is_runtime(path), elf::file_name(path).to_vec()));
-        paths.iter().find_map(|path| self.defined_for(path))
+        paths
+            .iter()
+            .find_map(|path| self.defined_for(path))
+            .inspect(keep_loaded)
     }
 
     /// What `dlsym` gives for this name; none leaves it to the loader.
     pub fn answer(&self, lookup: &Lookup<'_>) -> Option<usize> {
-        let mut found = lookup.find()?;
-        if found == self.address() {
-            let behind_us = Handle::NEXT.symbol(self.name);
-            if lookup.handle == Handle::NEXT {
-                return (behind_us.is_none() && self.in_any_runtime().is_none())
-                    .then(|| lookup.fail());
-            }
-            let Some(real) = behind_us.or_else(|| {
-                lookup
-                    .in_callers_scope()
-                    .filter(|found| *found != self.address())
-            }) else {
-                return Some(lookup.fail());
-            };
-            found = real;
-        }
+        let found = match lookup.without_us(self.address()) {
+            Found::Nothing => return Some(lookup.fail()),
+            Found::Global(found) | Found::Local(found) if lookup.handle != Handle::NEXT => found,
+            _ => return None,
+        };
         let shows_total = self.name.to_bytes().starts_with(b"cudaGetDeviceProperties");
         Some(
             lookup.succeed(
@@ -135,6 +161,11 @@ impl Shim {
             ),
         )
     }
+}
+
+/// For a target that its caller does not depend on, and so may outlive.
+fn keep_loaded(target: &usize) {
+    let _ = loader::object_at(*target).map(|object| Handle::loaded(object.path()));
 }
 
 fn is_runtime(path: &CStr) -> bool {
