@@ -207,7 +207,7 @@ def test_a_program_that_closes_every_descriptor_stays_a_member(bench):
     assert_room(closer, 256 * MIB)
 
 
-@pytest.mark.parametrize("nvml_pids", ["shifted"])
+@pytest.mark.parametrize("nvml_pids", ["shifted", "own"])
 def test_members_in_different_pid_namespaces_are_told_apart(bench, nvml_pids):
     own_pids = unshared(bench.configure(sim_nvml_pids=nvml_pids), "--pid", "--kill-child")
     environment = bench.environment(preload=True, **SHARED)

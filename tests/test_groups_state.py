@@ -93,6 +93,11 @@ def test_an_unusable_state_dir_is_refused(bench, options, cause):
     assert_nothing_runs(bench, cause, unshared(bench, "--mount", "sh", "-c", mount, "sh"))
 
 
+def test_a_low_file_size_limit_is_an_error_and_no_signal(bench):
+    bench.configure(group="team", limit="1GiB")
+    assert_nothing_runs(bench, "ulimit -f", ["sh", "-c", 'ulimit -f 8192 && exec "$@"', "sh"])
+
+
 def test_a_file_in_place_of_the_state_dir_is_refused(bench):
     bench.configure(group="team", limit="1GiB").state_dir.touch()
     assert_nothing_runs(bench, "not a folder")

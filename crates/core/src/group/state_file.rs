@@ -10,6 +10,7 @@ use crate::budget::Budget;
 use crate::ledger::Ledger;
 use crate::ledger::layout::{FORMAT_VERSION, MAGIC, State};
 use crate::os::{self, Mapping};
+use crate::size::Human;
 
 /// In the door word: nobody may enter any more.
 const CLOSED: u64 = 1 << 62;
@@ -76,8 +77,14 @@ fn check(file: &File, path: &Path) -> io::Result<()> {
 impl StateFile {
     /// Makes a new group's file at `path`, and enters it.
     pub(super) fn create(group: &str, path: PathBuf, budget: &Budget) -> io::Result<Ledger> {
+        let size = size_of::<State>() as u64;
+        // The kernel would answer with SIGXFSZ, and so kill the program.
+        if size > os::file_size_limit() {
+            let message = format!("`ulimit -f` is below the {} that it needs", Human(size));
+            return Err(io::Error::other(message));
+        }
         let file = open(&path, OpenOptions::new().write(true).create_new(true))?;
-        file.set_len(size_of::<State>() as u64)?;
+        file.set_len(size)?;
         os::allocate(&file, State::HEADER)?;
         let mut ledger = Self::map(group, path, &file)?;
         ledger.initialise(budget)?;
