@@ -33,15 +33,13 @@ impl<const N: usize> Functions<N> {
     /// All at once, so that no later call needs the loader's lock. Rivals store the same values.
     #[cold]
     fn resolve(&self) {
-        let library = self.library.load();
+        // The program may yet open it by a path that the loader would not search.
+        let Some(library) = self.library.load() else {
+            return;
+        };
         for (name, address) in self.names.iter().zip(&self.addresses) {
             let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default();
-            address.store(
-                library
-                    .and_then(|library| library.symbol(name))
-                    .unwrap_or(0),
-                Relaxed,
-            );
+            address.store(library.symbol(name).unwrap_or(0), Relaxed);
         }
         self.resolved.store(true, Release);
     }

@@ -43,18 +43,26 @@ fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'st
     }
     // WSL's thin loader answers with the addresses of the library behind it.
     let wants_twin = flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM != 0;
-    let variants = Hook::of(&CUDA)
-        .filter(|hook| lookup_name(hook).0 == name.to_bytes() && hook.since <= version);
-    let hook = variants
-        .filter(|hook| wants_twin || !lookup_name(hook).1)
-        .max_by_key(|hook| (hook.since, lookup_name(hook).1))?;
-    // A variant newer than ours may take other arguments, so it must be the very same function.
-    if ask_driver(name, hook.since, flags).is_some_and(|known| known != answer) {
+    let is_variant = |hook: &&Hook| {
+        let (base, is_twin) = lookup_name(hook);
+        base == name.to_bytes() && hook.since <= version && (wants_twin || !is_twin)
+    };
+    let mut variants: Vec<&Hook> = Hook::of(&CUDA).filter(is_variant).collect();
+    variants.sort_by_key(|hook| (!lookup_name(hook).1, hook.since));
+    let newest = variants
+        .iter()
+        .max_by_key(|hook| (lookup_name(hook).1, hook.since))?;
+    // The oldest variant that is this very function: a driver answers for versions beyond its own.
+    let same = variants
+        .iter()
+        .find(|hook| ask_driver(name, hook.since, flags) == Some(answer));
+    if same.is_none() && ask_driver(name, newest.since, flags).is_some() {
         log::say(format_args!(
             "{name:?} for CUDA {version} is newer than this vramcap, and is not accounted for"
         ));
         return None;
     }
+    let hook = same.unwrap_or(newest);
     hook.adopt(answer);
     Some(hook)
 }

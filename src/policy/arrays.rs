@@ -33,13 +33,9 @@ impl Process {
         };
         let made = self
             .admit_block(card, context, request, self.terms(card))
-            .and_then(|reserved| {
-                Ok((
-                    self.call_driver(card, call).map_err(Denial::Drivers)?,
-                    reserved,
-                ))
-            });
-        let (handle, reserved) = made.map_err(|denial| self.refuse(card, size, denial))?;
+            .and_then(|room| Ok((self.call_driver(card, call).map_err(Denial::Drivers)?, room)));
+        let (handle, (reserved, _passage)) =
+            made.map_err(|denial| self.refuse(card, size, denial))?;
         let block = Block::Owned {
             size,
             context,

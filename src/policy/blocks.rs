@@ -1,11 +1,12 @@
 //! Plain, pitched and managed blocks: their rounded size, or a share of a page.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{PoisonError, RwLockReadGuard, RwLockWriteGuard};
 
 use tracing::trace;
 use vramcap_core::ledger::{Kind, Reservation};
 
-use super::books::Block;
+use super::books::{Block, Removed};
 use super::card::Card;
 use super::contexts::ContextId;
 use super::control::Terms;
@@ -35,6 +36,14 @@ pub(super) struct FreeInFlight {
     mark: Mark,
     stream_context: Option<ContextId>,
     _bytes: Reservation<'static>,
+}
+
+const GATE_TRIES: usize = 64;
+
+/// A small block's way through [`Process::page_gate`], kept until the block is on record.
+pub(super) struct Passage<'a> {
+    _shared: Option<RwLockReadGuard<'a, ()>>,
+    _alone: Option<RwLockWriteGuard<'a, ()>>,
 }
 
 impl Process {
@@ -74,15 +83,46 @@ impl Process {
         context: ContextId,
         request: Request,
         terms: Terms,
-    ) -> Result<Reservation<'static>, Denial> {
-        let shares = || {
-            self.books()
-                .page_with_room(card, context, request.kind, request.size)
-                .map(|_| card.account.force(0))
-        };
-        self.admit(card, terms, || card.round_to_pages(request.size))
-            .or_else(shares)
-            .ok_or(Denial::Ours)
+    ) -> Result<(Reservation<'static>, Passage<'_>), Denial> {
+        let is_small = card.is_small(request.size);
+        match self.admit(card, terms, || card.round_to_pages(request.size)) {
+            Some(reserved) => Ok((
+                reserved,
+                Passage {
+                    _shared: is_small.then(|| self.share_pages()),
+                    _alone: None,
+                },
+            )),
+            None if is_small => self
+                .claim_gap(card, context, request)
+                .map(|alone| (card.account.force(0), alone))
+                .ok_or(Denial::Ours),
+            None => Err(Denial::Ours),
+        }
+    }
+
+    #[inline]
+    fn share_pages(&self) -> RwLockReadGuard<'_, ()> {
+        self.page_gate
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Never queues for the gate: a free that has it may be waiting for the device.
+    #[cold]
+    fn claim_gap(&self, card: &Card, context: ContextId, request: Request) -> Option<Passage<'_>> {
+        let alone = (0..GATE_TRIES).find_map(|_| {
+            self.page_gate
+                .try_write()
+                .inspect_err(|_| std::thread::yield_now())
+                .ok()
+        })?;
+        self.books()
+            .page_with_room(card, context, request.kind, request.size)?;
+        Some(Passage {
+            _shared: None,
+            _alone: Some(alone),
+        })
     }
 
     #[inline]
@@ -94,7 +134,7 @@ impl Process {
         terms: Terms,
         call: impl Fn() -> Outcome<(CUdeviceptr, u64)>,
     ) -> Result<(), Denial> {
-        let mut reserved = self.admit_block(card, context, request, terms)?;
+        let (mut reserved, _passage) = self.admit_block(card, context, request, terms)?;
         let (pointer, size) = self.call_driver(card, call).map_err(Denial::Drivers)?;
         let block = Block::Owned {
             size,
@@ -137,7 +177,7 @@ impl Process {
         call: impl Fn() -> Outcome,
     ) -> Outcome {
         // Off the record first: the address may be handed out again before the call returns.
-        let removed = self.books().remove(&self.contexts, pointer);
+        let (removed, _passage) = self.take_off_record(pointer);
         let Some((block, bytes)) = removed else {
             return self.free_if_spilled(pointer, stream, call);
         };
@@ -151,6 +191,25 @@ impl Process {
         }
         trace!("freed {pointer:#x}");
         Ok(())
+    }
+
+    /// A small block's gap must not show before the driver has it, so it passes the gate first.
+    #[inline]
+    fn take_off_record(
+        &self,
+        pointer: CUdeviceptr,
+    ) -> (Option<Removed>, Option<RwLockReadGuard<'_, ()>>) {
+        let mut books = self.books();
+        let mut passage = None;
+        if books.is_in_shared_page(&self.contexts, pointer) {
+            passage = self.page_gate.try_read().ok();
+            if passage.is_none() {
+                drop(books);
+                passage = Some(self.share_pages());
+                books = self.books();
+            }
+        }
+        (books.remove(&self.contexts, pointer), passage)
     }
 
     #[cold]

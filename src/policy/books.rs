@@ -1,6 +1,7 @@
 //! The record of every live block, and of the pages that small blocks share.
 
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use vramcap_core::ledger::{Kind, NameId, Reservation, Tally};
@@ -12,6 +13,8 @@ use crate::driver::abi::CUdeviceptr;
 
 /// How the driver aligns blocks within a page.
 const ALIGNMENT: u64 = 512;
+/// Keeps a refusal quick where thousands of pages have only crumbs left.
+const PAGES_SEARCHED: usize = 64;
 
 /// Kept to 16 bytes: there may be millions.
 #[derive(Clone, Copy)]
@@ -28,6 +31,9 @@ pub(super) enum Block {
 }
 
 const _: () = assert!(size_of::<Block>() == 16);
+
+/// A block that is off the record, with the bytes that come back once the driver has freed it.
+pub(super) type Removed = (Block, Option<Reservation<'static>>);
 
 struct Page {
     filled: u64,
@@ -51,7 +57,7 @@ const MADE_UP: u64 = 1 << 62;
 /// The page that a block shares with others, if it is small enough to.
 #[inline]
 fn shared_page(card: &Card, pointer: CUdeviceptr, size: u64) -> Option<CUdeviceptr> {
-    (size <= card.page() / 2).then(|| pointer & !(card.page() - 1))
+    card.is_small(size).then(|| pointer & !(card.page() - 1))
 }
 
 impl Books {
@@ -78,10 +84,25 @@ impl Books {
                 && (address & MADE_UP != 0) == (kind == Kind::Array)
                 && page.filled + size.next_multiple_of(ALIGNMENT) <= card.page()
         };
-        self.pages
+        let candidates = self
+            .pages
             .iter()
-            .find(|(address, page)| fits(**address, page))
-            .map(|(address, _)| *address)
+            .filter(|(address, page)| fits(**address, page));
+        let mut candidates = candidates.map(|(address, _)| *address).take(PAGES_SEARCHED);
+        candidates.find(|page| kind == Kind::Array || self.has_gap(*page..page + card.page(), size))
+    }
+
+    fn has_gap(&self, page: Range<CUdeviceptr>, size: u64) -> bool {
+        let (mut gap_start, mut address) = (page.start, page.start);
+        while address < page.end && address - gap_start < size {
+            if let Some(Block::Owned { size: taken, .. }) = self.blocks.get(&address) {
+                address += taken.next_multiple_of(ALIGNMENT);
+                gap_start = address;
+            } else {
+                address += ALIGNMENT;
+            }
+        }
+        address - gap_start >= size
     }
 
     /// An address for an array: within a page of small arrays where one has room.
@@ -138,13 +159,14 @@ impl Books {
         Some(stale)
     }
 
-    /// Takes a block off the record, with the bytes that come back once the driver has freed it.
     #[inline]
-    pub fn remove(
-        &mut self,
-        contexts: &Contexts,
-        pointer: CUdeviceptr,
-    ) -> Option<(Block, Option<Reservation<'static>>)> {
+    pub fn is_in_shared_page(&self, contexts: &Contexts, pointer: CUdeviceptr) -> bool {
+        matches!(self.blocks.get(&pointer), Some(Block::Owned { size, context, .. }) if contexts.card(*context).is_small(*size))
+    }
+
+    /// Takes a block off the record.
+    #[inline]
+    pub fn remove(&mut self, contexts: &Contexts, pointer: CUdeviceptr) -> Option<Removed> {
         let block = self.blocks.remove(&pointer)?;
         Some((block, self.discharge(contexts, pointer, block)))
     }

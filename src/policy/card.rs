@@ -41,6 +41,12 @@ impl Card {
         self.page.load(Relaxed)
     }
 
+    /// Whether a block of this size shares a page with others.
+    #[inline]
+    pub fn is_small(&self, size: u64) -> bool {
+        size <= self.page() / 2
+    }
+
     #[inline]
     pub fn round_to_pages(&self, bytes: u64) -> u64 {
         (bytes + (self.page() - 1)) & !(self.page() - 1)

@@ -1,10 +1,10 @@
 //! Decides what each request gets: admit, trim, spill or refuse. Safe Rust, with no symbols in it.
 //!
 //! The program's own call arrives as a closure. An allocation is reserve, call, commit; a free is
-//! withdraw, call, and commit again only if the driver would not. No lock is held across the
-//! program's call, or any other that waits for the device.
+//! withdraw, call, and commit again only if the driver would not. Nobody waits for a
+//! lock that is held across a call which waits for the device.
 //!
-//! Locks are taken in this order: a card's overhead; a pool, the graphs' reserve or the handles;
+//! Locks are taken in this order: the page gate; a card's overhead; a pool, the graphs' reserve or the handles;
 //! the books.
 
 #![forbid(unsafe_code)]

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, RwLock};
 
 use tracing::{error, info};
 use vramcap_core::group;
@@ -42,6 +42,8 @@ pub struct Process {
     pub(super) has_frees_in_flight: AtomicBool,
     /// Calls in progress that give memory back before the books say so.
     pub(super) unsettled: AtomicU64,
+    /// Shared by calls that change small blocks. One that counts on a gap in a page has it alone.
+    pub(super) page_gate: RwLock<()>,
     books: Mutex<Books>,
 }
 
@@ -81,6 +83,7 @@ impl Process {
             frees_in_flight: Mutex::default(),
             has_frees_in_flight: AtomicBool::new(false),
             unsettled: AtomicU64::new(0),
+            page_gate: RwLock::default(),
             books: Mutex::default(),
         })
     }
