@@ -13,7 +13,7 @@ const WIDTH: f64 = 960.0;
 const HEIGHT: f64 = 270.0;
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = WIDTH - 116.0;
-const TOP: f64 = 22.0;
+const TOP: f64 = 32.0;
 const BOTTOM: f64 = HEIGHT - 24.0;
 const LINE_HEIGHT: f64 = 14.0;
 /// So that a peak which lasted for a moment can still be seen.

@@ -52,7 +52,7 @@ pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Re
 <header class="{tone}"><h1>{headline}</h1>"#
     )?;
     for fact in &verdict.facts {
-        writeln!(out, "<p>{}</p>", prose(fact))?;
+        writeln!(out, "<p>{}</p>", Escaped(fact))?;
     }
     writeln!(out, "<ul>")?;
     for step in &verdict.steps {

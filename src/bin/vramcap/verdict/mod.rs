@@ -19,6 +19,8 @@ use words::Span;
 
 /// Taking this much more after a refusal shows that the program got past it.
 const PROGRESS: u64 = 64 * MIB;
+/// A program that dies of a refusal may first flush a cache and ask again, but not this often.
+const HABIT: u64 = 4;
 /// A program that dies of a refusal has usually ended by then.
 const LONGEST_DEATH_MS: u64 = 30_000;
 
@@ -89,7 +91,7 @@ impl Verdict {
         };
         let shortage = Shortage::new(report, device, refusal);
         let growth = Growth::leading_to(device, refusal);
-        let went_on = went_on(device, refusal);
+        let went_on = went_on(device, refusal) || is_a_habit(&shortage);
         // Among several processes, the one that went on may not be the one that was refused.
         let survived = succeeded(report) || (went_on && report.processes <= 1);
         // A server outlives the requests that it fails, so there success proves nothing.
@@ -97,7 +99,10 @@ impl Verdict {
             return outcome::without_shortage(report);
         }
         let mut verdict = shortage.verdict(growth);
-        if verdict.cause != Cause::Growth {
+        if survived {
+            let fact = "The command succeeded all the same, but some of its work may have failed.";
+            verdict.facts.push(fact.into());
+        } else if verdict.cause != Cause::Growth {
             verdict.facts.extend(doubt(report, refusal, went_on));
         }
         verdict
@@ -137,11 +142,22 @@ fn went_on(device: &Device, refusal: &RefusalGroup) -> bool {
     peaked_later || samples.any(|sample| sample.at_ms > refusal.last_ms && sample.used >= progress)
 }
 
+/// An autotuner's way: the same large request again and again, with other work between.
+fn is_a_habit(shortage: &Shortage) -> bool {
+    let (device, refusal) = (shortage.device, shortage.refusal);
+    refusal.count.saturating_sub(refusal.recovered) >= HABIT
+        && !shortage.is_piecemeal()
+        && device.peak_makeup.at_ms >= refusal.first_ms
+        && device.peak >= refusal.used.saturating_add(PROGRESS)
+}
+
 fn doubt(report: &Report, refusal: &RefusalGroup, went_on: bool) -> Option<String> {
     let since_ms = report.duration_ms.saturating_sub(refusal.last_ms);
     if report.exit.is_none() {
         Some("The report does not say how the program ended: it may have survived this.".into())
-    } else if went_on || since_ms > LONGEST_DEATH_MS {
+    } else if went_on {
+        Some("The job went on taking memory, so this may not be why it failed.".into())
+    } else if since_ms > LONGEST_DEATH_MS {
         Some(format!(
             "The job ran for {} more, so vramcap cannot tell whether this is why it failed.",
             Span(since_ms)

@@ -28,17 +28,32 @@ pub fn without_shortage(report: &Report) -> Verdict {
         return no_cuda();
     };
     if let Some(exit) = report.exit.filter(|_| !succeeded(report)) {
-        verdict.facts.push(format!(
-            "The command {}, probably not for lack of GPU memory.",
-            ending(exit)
-        ));
-        verdict.steps = vec![Step::advice(if exit == Exit::Signal(libc::SIGKILL) {
-            "If nobody killed it, the host may have run out of memory: see `dmesg`."
-        } else {
-            "Look for the cause in the command's own output."
-        })];
+        add_failure(&mut verdict, report, exit);
     }
     verdict
+}
+
+fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
+    let ending = ending(exit);
+    let capped = report.devices.iter().find(|device| device.capped);
+    let fact = match capped.filter(|_| verdict.cause == Cause::NoRefusal) {
+        Some(device) => format!(
+            "The command {ending}. It may have looked at the {} that it was shown, and given up \
+             without asking.",
+            Human(device.total)
+        ),
+        None => format!("The command {ending}, probably not for lack of GPU memory."),
+    };
+    verdict.facts.push(fact);
+    let advice = Step::advice(if exit == Exit::Signal(libc::SIGKILL) {
+        "If nobody killed it, the host may have run out of memory: see `dmesg`."
+    } else {
+        "Look for the cause in the command's own output."
+    });
+    if verdict.cause != Cause::Growth {
+        verdict.steps.clear();
+    }
+    verdict.steps.insert(0, advice);
 }
 
 fn no_cuda() -> Verdict {

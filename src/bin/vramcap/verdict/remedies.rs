@@ -1,6 +1,7 @@
 //! The settings that would have covered a shortage. Each is offered only where it can work.
 
 use vramcap_core::budget::Budget;
+use vramcap_core::ledger::Kind;
 use vramcap_core::settings::Key;
 use vramcap_core::size::{GIB, Human, MIB, Size};
 
@@ -13,6 +14,7 @@ pub const HEADROOM: u64 = 256 * MIB;
 const LEAST_SPILL: u64 = 4 * GIB;
 /// Pools, and cards with no host VMM, move a block whole. That is allowed for up to this size.
 const LARGEST_WHOLE_BLOCK: u64 = 8 * GIB;
+const POOL_CHUNK: u64 = 32 * MIB;
 
 /// Suggested sizes are multiples of this, which is 1 to 3% of them.
 fn step_for(bytes: u64) -> u64 {
@@ -58,17 +60,18 @@ impl Shortage<'_> {
             )));
         }
         let most = round_down(self.card_room).max(round_up(self.need, MIB));
-        let (limit, reach) = if self.is_piecemeal() {
-            (most, "this is all that the card has room for")
+        let (flags, reach) = if self.is_piecemeal() {
+            let limit = self.flag(Key::Limit, most);
+            let flags = [limit].into_iter().chain(self.spill_flag());
+            let reach = "its whole need is unknown, so this is all that there is room for";
+            (flags.collect::<Vec<_>>().join(" "), reach)
         } else {
             let wanted = self.need.saturating_add(self.need / 10);
             let limit = round_up(wanted, step_for(wanted)).min(most);
-            (limit, "this covers the request")
+            (self.flag(Key::Limit, limit), "this covers the request")
         };
-        Some(Step::setting(
-            self.flag(Key::Limit, limit),
-            format!("{reach}; `vramcap fit` finds the least that will do."),
-        ))
+        let text = format!("{reach}; `vramcap fit` finds the least that will do.");
+        Some(Step::setting(flags, text))
     }
 
     /// A lower total that hides at least `slack` more, and how much it does hide.
@@ -97,9 +100,11 @@ impl Shortage<'_> {
             flags.push(self.flag(Key::Advertise, round_down(left)));
         }
         let shows = format!("it is then shown only the {} that it can have", Human(left));
-        let text = if let Some(bound) = self.spill_bound() {
-            flags.push(format!("--spill {}", Size::Bytes(bound)));
-            format!("{shows}, and if its size is fixed the overflow goes to host memory.")
+        let text = if let Some(spill) = self.spill_flag() {
+            flags.push(spill);
+            format!(
+                "{shows}, and if its size is fixed the overflow goes to host memory (where spill works)."
+            )
         } else {
             format!("{shows}, which helps if it sizes itself from that.")
         };
@@ -117,7 +122,7 @@ impl Shortage<'_> {
             return Some(Step::setting("--spill-min 0".into(), text));
         }
         Some(Step::setting(
-            format!("--spill {}", Size::Bytes(self.spill_bound()?)),
+            self.spill_flag()?,
             "the overflow goes to host memory, which is slower; `vramcap doctor` tells whether \
              that works here.",
         ))
@@ -127,19 +132,28 @@ impl Shortage<'_> {
     fn least_spill(&self) -> u64 {
         let overflow = self.shortfall().saturating_add(HEADROOM);
         let overflow = overflow.min(self.refusal.size).max(self.shortfall());
-        self.device.spilled_peak.saturating_add(overflow)
+        let uses_pools = self.refusal.used_by_kind.contains_key(Kind::Pool.name());
+        let moved = overflow.max(if uses_pools { self.whole_block() } else { 0 });
+        self.device.spilled_peak.saturating_add(moved)
     }
 
-    fn spill_bound(&self) -> Option<u64> {
+    fn whole_block(&self) -> u64 {
+        match self.refusal.size {
+            size @ ..=LARGEST_WHOLE_BLOCK => round_up(size, POOL_CHUNK),
+            _ => 0,
+        }
+    }
+
+    fn spill_flag(&self) -> Option<String> {
         let least = self.least_spill();
         if !self.is_within_reach_of_spill() || self.device.spill >= least {
             return None;
         }
-        let whole = Some(self.refusal.size).filter(|size| *size <= LARGEST_WHOLE_BLOCK);
-        let whole = self.device.spilled_peak.saturating_add(whole.unwrap_or(0));
+        let whole = self.device.spilled_peak.saturating_add(self.whole_block());
         let wanted = least.saturating_mul(2).max(whole).max(LEAST_SPILL);
         let host = self.report.host_available.map_or(u64::MAX, round_down);
-        Some(round_up(wanted, GIB).min(host)).filter(|bound| *bound >= least)
+        let bound = round_up(wanted, GIB).min(host);
+        (bound >= least).then(|| format!("--spill {}", Size::Bytes(bound)))
     }
 
     fn is_under_spill_min(&self) -> bool {

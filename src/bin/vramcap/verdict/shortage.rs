@@ -68,7 +68,7 @@ impl<'a> Shortage<'a> {
             None => self.missed(),
         };
         let mut facts = vec![format!(
-            "{} with {} in use, {} more than it could have; {} refused.",
+            "{} with {} in use, and fell {} short; {} refused.",
             self.request(),
             Human(self.refusal.used),
             Human(self.shortfall()),
@@ -76,6 +76,10 @@ impl<'a> Shortage<'a> {
         )];
         if cause != Cause::Others && self.others >= NOISE && self.need > self.card_room {
             facts.push(format!("Other programs held {}.", Human(self.others)));
+        }
+        if self.overhead() > self.refusal.used / 2 {
+            let overhead = Human(self.overhead());
+            facts.push(format!("Contexts and modules alone took {overhead}."));
         }
         facts.extend(self.why_spill_did_not_help());
         Verdict {
@@ -97,13 +101,19 @@ impl<'a> Shortage<'a> {
         )
     }
 
+    fn overhead(&self) -> u64 {
+        let overhead = self.refusal.used_by_kind.get(Kind::Overhead.name());
+        overhead.copied().unwrap_or(0)
+    }
+
     fn had_room(&self) -> bool {
         self.refusal.by == Refuser::Driver && self.need.saturating_add(NOISE) <= self.card_room
     }
 
-    /// Within 1% of the card is too large as well: a context takes that much.
+    /// Within 1% of the card counts as well: a context takes that much.
     fn is_too_large(&self) -> bool {
-        self.refusal.size > self.device.real_total / 100 * 99
+        let card = self.device.real_total;
+        self.refusal.size > card / 100 * 99 && self.need > card
     }
 
     fn others_are_to_blame(&self) -> bool {
@@ -120,7 +130,10 @@ impl<'a> Shortage<'a> {
         let RefusalGroup { size, used, .. } = *self.refusal;
         let virtual_memory = self.refusal.used_by_kind.get(Kind::Vmm.name());
         let is_growing_a_buffer = virtual_memory > Some(&(used / 2)) && size <= NOISE;
-        used >= self.shown() / 5 * 4 && size <= used / 4 && !is_growing_a_buffer
+        used >= self.shown() / 5 * 4
+            && self.overhead() <= used / 2
+            && size <= used / 4
+            && !is_growing_a_buffer
     }
 
     /// What the program could see as its own to take.
@@ -130,7 +143,7 @@ impl<'a> Shortage<'a> {
 
     fn too_large(&self) -> (Cause, String, Vec<Step>) {
         let (size, card) = (self.refusal.size, self.device.real_total);
-        let relation = if size > card { "more than" } else { "all of" };
+        let relation = if size > card { "more than" } else { "nearly" };
         let reason = format!(
             "one request of {} is {relation} the whole card ({}), so no setting fits it on this \
              card",
@@ -180,7 +193,7 @@ impl<'a> Shortage<'a> {
         let share = self.refusal.used as f64 / self.shown().max(1) as f64;
         let reason = format!(
             "it filled {:.0}% of the {} that it was shown, then needed more",
-            (share * 100.0).floor(),
+            (share * 100.0).floor().min(100.0),
             Human(self.shown())
         );
         let wanted = self.shortfall().saturating_mul(2).max(self.refusal.size);
@@ -203,17 +216,27 @@ impl<'a> Shortage<'a> {
     fn missed(&self) -> (Cause, String, Vec<Step>) {
         let mut steps: Vec<Step> = self.higher_limit().into_iter().collect();
         let fits_the_card = !steps.is_empty();
-        steps.extend(self.spill());
+        // There the higher limit comes with spill already.
+        if !(fits_the_card && self.is_piecemeal()) {
+            steps.extend(self.spill());
+        }
         let is_near = fits_the_card || self.is_within_reach_of_spill();
         if !fits_the_card {
             steps.push(Step::advice(NEED_LESS));
         }
+        let (need, room) = (Human(self.need), Human(self.room));
         let bound = if self.room < self.card_room {
-            format!("the limit is {}", Human(self.room))
+            format!("the limit is {room}")
         } else {
-            format!("the card has room for {}", Human(self.room))
+            format!("the card has room for {room}")
         };
-        let reason = format!("it needs at least {}, and {bound}", Human(self.need));
+        let reason = if self.is_piecemeal() {
+            format!("{bound}, and it was still growing there")
+        } else if self.shortfall() <= self.room / 4 {
+            format!("a near miss; it needs at least {need}, and {bound}")
+        } else {
+            format!("it needs at least {need}, and {bound}")
+        };
         let cause = if is_near {
             Cause::NearMiss
         } else {
