@@ -1,0 +1,101 @@
+"""`vramcap fit`."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import MIB, VRAMCAP, wait_until
+from support.jobs import REPLAY, job
+
+
+def fit(bench, command, *flags):
+    """The finished process, and its answer in MiB."""
+    ran = bench.vramcap("fit", *flags, "--", *command)
+    assert ran.returncode == 0, ran.stderr
+    number, unit = ran.stdout[:-4], ran.stdout[-4:]
+    return ran, int(number) * {"MiB\n": 1, "GiB\n": 1024}[unit]
+
+
+def succeeds(bench, command, mib):
+    return bench.vramcap("run", "--limit", f"{mib}MiB", "--", *command).returncode == 0
+
+
+def hung(bench):
+    path = bench.folder / "hung"
+    return path.read_text().split() if path.exists() else []
+
+
+def test_a_fixed_need_is_found_in_three_tries(bench):
+    bench.configure(sim_context="300MiB")
+    ran, mib = fit(bench, job("hold=700", "hold=50"), "--report", "best.json")
+    assert mib == 1050 and ran.stderr.count("vramcap: try ") == 3
+    assert "sizes itself" not in ran.stderr
+    assert json.loads((bench.folder / "best.json").read_text())["devices"][0]["limit"] == mib * MIB
+
+
+@pytest.mark.parametrize("precision", [2, 512])
+def test_a_program_that_sizes_itself_is_noticed_and_fitted(bench, precision):
+    command = job("hold=500", "share=50", "hold=400")
+    ran, mib = fit(bench, command, "--precision", f"{precision}MiB")
+    assert "sizes itself from what it is shown" in ran.stderr
+    assert succeeds(bench, command, mib) and not succeeds(bench, command, mib - precision)
+
+
+def test_the_search_goes_upward_where_the_peak_is_too_little(bench):
+    bench.configure(sim_cards="100GiB")
+    command = [REPLAY, "kv-estimate"]
+    _, mib = fit(bench, command, "--limit", "89GiB")
+    assert succeeds(bench, command, mib) and not succeeds(bench, command, mib - 64)
+
+
+def test_a_program_that_makes_do_is_not_said_to_size_itself(bench):
+    ran, mib = fit(bench, job("hold=200", "probe=3000"))
+    assert 200 <= mib <= 264 and "makes do when it is refused" in ran.stderr
+
+
+def test_a_try_that_hangs_is_killed_with_all_that_it_started(bench):
+    ran, mib = fit(bench, job("hang_unless=500"), "--timeout", "5s")
+    assert mib == 500 and "timed out" in ran.stderr
+    assert len(hung(bench)) == 2
+    assert not any(Path("/proc", pid).exists() for pid in hung(bench))
+
+
+def test_a_signal_ends_the_search_and_the_try(bench):
+    command = [VRAMCAP, "fit", "--", *job("hang_unless=500")]
+    with subprocess.Popen(command, env=bench.environment(), cwd=bench.folder) as fitting:
+        wait_until(lambda: len(hung(bench)) == 2)
+        fitting.terminate()
+        assert fitting.wait() == -signal.SIGTERM
+    assert not any(Path("/proc", pid).exists() for pid in hung(bench))
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "said"),
+    [
+        (job("hold=99999"), 1, ["| job: step 1 gave error 2", "more than the whole card"]),
+        (["true"], 1, ["nothing to fit"]),
+        (["sh", "-c", 'mkdir once && exec "$@"', "sh", *job("hold=2")], 1, ["only the first time"]),
+        (["no-such-program"], 127, ["cannot run"]),
+    ],
+)
+def test_no_answer_comes_with_its_reason(bench, command, status, said):
+    ran = bench.vramcap("fit", "--", *command)
+    assert (ran.returncode, ran.stdout) == (status, "")
+    assert all(words in ran.stderr for words in said), ran.stderr
+
+
+def test_the_commands_output_never_mixes_with_the_answer(bench):
+    command = ["sh", "-c", 'echo chatter; exec "$@"', "sh", *job("hold=100")]
+    assert "chatter" not in fit(bench, command)[0].stderr
+    assert "chatter" in fit(bench, command, "--show-output")[0].stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [["--precision", "0"], ["--timeout", "soon"], ["--timeout", "0"], ["--group", "g"]]
+)
+def test_bad_flags_are_refused_before_any_try(bench, flags):
+    ran = bench.vramcap("fit", *flags, "--", "touch", "started")
+    assert ran.returncode == 125 and flags[0].strip("-") in ran.stderr
+    assert not (bench.folder / "started").exists()
