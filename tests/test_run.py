@@ -78,7 +78,7 @@ sys.exit(1 if signal.sigtimedwait([signal.SIGINT], 0.5) else 9)
 
 def test_ignored_signals_stay_ignored(bench):
     def ignored(*launcher):
-        script = 'trap "" HUP; exec "$@" grep SigIgn /proc/self/status'
+        script = 'trap "" HUP PIPE; exec "$@" grep SigIgn /proc/self/status'
         return bench.execute("bash", "-c", script, "bash", *launcher).stdout
 
     assert ignored(VRAMCAP, "run", "--") == ignored() != ""

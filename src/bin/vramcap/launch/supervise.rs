@@ -7,6 +7,8 @@ use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{c_int, pid_t, sigset_t};
@@ -14,6 +16,27 @@ use vramcap_core::report::Exit;
 
 /// Left to their defaults, so that the shell sees the job stop and go on.
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
+
+/// Rust's runtime ignores SIGPIPE before `main`, and gives children the default whatever we had.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        SIGPIPE_WAS_IGNORED.store(is_ignored(libc::SIGPIPE), Relaxed);
+    }
+    note
+};
+
+pub(super) fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeroes are a valid sigaction, and a null action only reads the present one.
+    unsafe {
+        let mut action: libc::sigaction = zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
 
 /// Runs `command` to its end, and with `wait_for_all` to the end of its descendants too.
 pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
@@ -137,6 +160,9 @@ impl HeldSignals {
         unsafe {
             command.pre_exec(move || {
                 inherited.restore();
+                if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+                    libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+                }
                 // The one signal that cannot be passed on.
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 Ok(())

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use libc::{c_int, pid_t};
 use vramcap_core::report::Exit;
 
-use super::supervise::{HeldSignals, adopt_orphans, children, exit_of, reap};
+use super::supervise::{HeldSignals, adopt_orphans, children, exit_of, is_ignored, reap};
 
 const ENDS_US: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 /// A process that is stuck in the driver cannot be killed, and is given up on after this.
@@ -60,13 +60,7 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcom
 
 /// Under `nohup`, a hangup does not.
 fn ends_us(signal: c_int) -> bool {
-    // SAFETY: zeroes are a valid sigaction, and a null action only reads the present one.
-    let is_ignored = unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    };
-    ENDS_US.contains(&signal) && !is_ignored
+    ENDS_US.contains(&signal) && !is_ignored(signal)
 }
 
 fn kill(child: pid_t) {
