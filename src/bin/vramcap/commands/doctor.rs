@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::doctor::{Findings, text};
+use crate::doctor::{Findings, Probe, text};
 use crate::flags::SettingFlags;
 use crate::launch::Simulate;
 use crate::launch::trial::parse_timeout;
@@ -38,6 +38,9 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self) -> Result<ExitCode> {
+        if let Some(probe) = Probe::asked_for() {
+            return probe?.execute();
+        }
         let found = Findings::gather(self.settings.load(), &self.simulate, self.timeout)?;
         let mut out = io::stdout().lock();
         let written = if self.json {

@@ -28,9 +28,6 @@ pub enum Command {
     Env(env::Env),
     Completions(manual::Completions),
     Man(manual::Man),
-    /// One of `doctor`'s experiments
-    #[command(hide = true, subcommand)]
-    Probe(crate::doctor::Probe),
 }
 
 impl Command {
@@ -48,7 +45,6 @@ impl Command {
             Self::Env(command) => command.execute(),
             Self::Completions(command) => command.execute(),
             Self::Man(command) => command.execute(),
-            Self::Probe(command) => command.execute(),
         }
     }
 }

@@ -37,9 +37,9 @@ impl<'a> Lab<'a> {
     pub fn without_preload<T: DeserializeOwned>(&self, probe: &[&str]) -> Result<Answer<T>> {
         let card_folder = tempfile::tempdir()?;
         let mut command = Command::new(env::current_exe()?);
-        command.arg("probe").args(probe).env_remove("LD_PRELOAD");
+        command.arg("doctor").env_remove("LD_PRELOAD");
         command.envs(self.simulate.variables(card_folder.path())?);
-        self.ask(command)
+        self.ask(command, probe)
     }
 
     /// Under these settings alone, whatever the user's are. The report is the library's side of it.
@@ -57,7 +57,7 @@ impl<'a> Lab<'a> {
             .collect();
         let settings = Settings::from_sources(&flags, &Default::default())?;
         let job = Job::prepare(settings, self.simulate)?;
-        let mut command = job.command(&[env::current_exe()?.into(), "probe".into()]);
+        let mut command = job.command(&[env::current_exe()?.into(), "doctor".into()]);
         for (name, _) in env::vars_os() {
             let text = name.to_string_lossy();
             let is_setting = text.starts_with("VRAMCAP_") && !text.starts_with("VRAMCAP_SIM_");
@@ -65,11 +65,11 @@ impl<'a> Lab<'a> {
                 command.env_remove(name);
             }
         }
-        command.args(probe);
-        Ok((self.ask(command)?, Report::of(job.ledger())?))
+        Ok((self.ask(command, probe)?, Report::of(job.ledger())?))
     }
 
-    fn ask<T: DeserializeOwned>(&self, mut command: Command) -> Result<Answer<T>> {
+    fn ask<T: DeserializeOwned>(&self, mut command: Command, probe: &[&str]) -> Result<Answer<T>> {
+        command.env(super::probe::VARIABLE, probe.join(" "));
         let (output, errors) = (Capture::new()?, Capture::new()?);
         command.stdout(output.sink()?).stderr(errors.sink()?);
         let failure = match trial::run(command, Some(self.timeout))? {

@@ -12,6 +12,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::Parser;
 use serde::Serialize;
 use vramcap_core::size::MIB;
 
@@ -23,7 +24,11 @@ pub use survey::{Card, Survey};
 /// The limit that routes and spill are tried under.
 pub const CAP: u64 = 64 * MIB;
 
-#[derive(clap::Subcommand)]
+/// Makes `vramcap doctor` run one probe. A hidden subcommand would show in shell completions.
+pub const VARIABLE: &str = "VRAMCAP_DOCTOR_PROBE";
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
 pub enum Probe {
     Survey,
     Context { device: i32 },
@@ -32,6 +37,11 @@ pub enum Probe {
 }
 
 impl Probe {
+    pub fn asked_for() -> Option<Result<Self, clap::Error>> {
+        let words = std::env::var(VARIABLE).ok()?;
+        Some(Self::try_parse_from(words.split(' ')))
+    }
+
     pub fn execute(self) -> Result<ExitCode> {
         match self {
             Self::Survey => answer(survey::take()),
