@@ -1,6 +1,7 @@
 """Run under `vramcap run --simulate 12GiB --limit 4GiB`: fails unless the cap holds."""
 
 import ctypes
+import os
 import sys
 from pathlib import Path
 
@@ -42,7 +43,7 @@ if sys.argv[1:] == ["--module"]:
     package = Path(vramcap.__file__).parent
     assert Path.home() in package.parents and (package / "py.typed").is_file()
     assert (Path(vramcap.get_include()) / "vramcap.h").is_file()
-    assert (package / "libvramcap.so").is_file()
+    assert (package / "libvramcap.so").read_bytes() == Path(os.environ["LD_PRELOAD"]).read_bytes()
     assert vramcap.active() and vramcap.stats().used == 3 * GIB
     with vramcap.phase("probe"), vramcap.limit("3GiB"):
         assert is_refused(GIB)
