@@ -9,7 +9,7 @@ import pytest
 from support.compile import compile_program
 from support.routes import DEEPBIND, LOCAL, ROUTES, hosting, output_of
 from support.runtimes import real_runtime_client, real_runtime_plugin
-from support.symbols import REAL_DRIVERS, declared_hooks, driver_functions
+from support.symbols import REAL_DRIVERS, declared_hooks, driver_functions, thin_front
 
 UNHOOKED_SAMPLE = ["", "cuLaunchKernel", "cuMemcpyAsync", "cuMemAlloc_v2", "cuNoSuchFunction"]
 TOUCHES_MEMORY = re.compile(
@@ -47,6 +47,19 @@ def test_lookups_give_our_hook_exactly_where_the_driver_gives_that_entry_point(b
     assert served_by_us(bench, capped) == driver_functions(bench.library) & driver_functions(driver)
     assert capped["answers"] == bare["answers"]
     assert ["cuMemAlloc", 0, 3020, 0, "cuMemAlloc_v2", 0, "cuMemAlloc_v2", 0] in bare["answers"]
+
+
+@every_driver
+def test_behind_a_thin_loader_name_version_and_flags_pick_the_same_hook(bench, version):
+    front, hooks = thin_front(REAL_DRIVERS[version]), driver_functions(bench.library)
+    bare, capped = (lookups(bench, front, preload) for preload in (False, True))
+
+    def with_hooks(field):
+        name = str(field).removeprefix("behind:")
+        return name if name in hooks else field
+
+    assert capped["answers"] == [[*map(with_hooks, row)] for row in bare["answers"]]
+    assert capped["answers"] != bare["answers"]
 
 
 def test_every_hook_is_an_entry_point_of_the_newest_driver(bench):

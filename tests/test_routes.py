@@ -90,6 +90,15 @@ def test_opened_by_the_development_name(bench, place):
     assert_client_is_capped(bench, client(place), DRIVER="libcuda.so", NVML="libnvidia-ml.so")
 
 
+@both_drivers
+@every_lookup
+@pytest.mark.parametrize("place", ["program", "local", "global"])
+def test_opened_by_a_path_that_the_loader_would_not_search(bench, place, lookup, wsl):
+    folder = bench.configure(sim_wsl=wsl).card_libraries
+    paths = {variable: folder / name for variable, name in BY_NAME.items()}
+    assert_client_is_capped(bench, client(place), LD_LIBRARY_PATH="", **paths | through(lookup))
+
+
 def test_deepbind_plugin_opens_the_driver_by_path(bench):
     paths = {variable: bench.card_libraries / name for variable, name in BY_NAME.items()}
     assert_client_is_capped(bench, client("deepbind"), **paths)
