@@ -73,17 +73,34 @@ def test_free_plus_idle_is_within_the_total(bench, advertise):
     assert free + program.figure("pool_idle") == total
 
 
-def test_fragmentation_far_past_the_ceiling_is_refused(program, chunk):
+def fragment(program, chunk):
+    """Fills the limit with a pool of which half of every chunk is idle. Returns its stream."""
     keep_idle_bytes(program)
     stream = program.stream()
     blocks = [program.alloc_async(chunk // 2, stream) for _ in range(2 * LIMIT // chunk)]
     for pointer in blocks[::2]:
         program.ok("cuMemFreeAsync", pointer, stream)
     program.ok("cuStreamSynchronize", stream)
+    return stream
+
+
+def test_fragmentation_far_past_the_ceiling_is_refused(program, chunk):
+    stream = fragment(program, chunk)
     assert program.code("cuMemAllocAsync", OUT, LIMIT // 4, stream) == OUT_OF_MEMORY
     assert program.try_alloc(2 * MIB) == OUT_OF_MEMORY
     program.ok("cuStreamSynchronize", stream)
     assert program.try_alloc(2 * MIB) == OUT_OF_MEMORY
+    assert program.figure("process") == LIMIT
+
+
+def test_refused_requests_do_not_pile_up(program, chunk):
+    """Each is too large for the room that the one before left behind."""
+    stream = fragment(program, chunk)
+    for size in range(LIMIT // 4, LIMIT // 2, chunk):
+        assert program.code("cuMemAllocAsync", OUT, size, stream) == OUT_OF_MEMORY
+    assert program.figure("peak") == LIMIT + LIMIT // 4
+    program.ok("cuStreamSynchronize", stream)
+    program.alloc_async(chunk // 2, stream)
     assert program.figure("process") == LIMIT
 
 

@@ -38,7 +38,9 @@ pub(super) fn allocate<P: Word>(
         may_spill: kind == Kind::Plain && size_of::<P>() == 8,
     };
     started_process()?
-        .allocate(request, || call().map(|()| (pointer.read(), request.size)))
+        .allocate(request, move || {
+            call().map(|()| (pointer.read(), size.widen()))
+        })
         .map(|granted| pointer.deliver(granted))
 }
 

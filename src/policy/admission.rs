@@ -1,16 +1,16 @@
 //! Whether the footprint may grow, and what is given back to let it.
 
-use vramcap_core::ledger::{Kind, Reservation};
+use vramcap_core::ledger::{Ceilings, Kind, Reservation};
 
-use super::Process;
 use super::card::Card;
 use super::control::Terms;
+use super::{Process, lock};
 use crate::driver::Outcome;
 use crate::driver::abi::CUDA_ERROR_OUT_OF_MEMORY;
 
 impl Process {
     /// Reserves `cost`, giving back what is idle before it gives up. Trimming can change the cost.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(
         &self,
         card: &'static Card,
@@ -21,49 +21,65 @@ impl Process {
         if card.pacing.is_due(bytes) {
             self.check_overhead(card);
         }
-        self.reserve(card, terms, bytes).or_else(|| {
-            self.give_back_idle_memory(card);
-            self.reserve(card, terms, cost())
-        })
+        self.reserve(card, terms, bytes)
+            .or_else(|| self.admit_after_trimming(card, terms.ceilings, cost))
     }
 
-    #[inline]
+    #[cold]
+    fn admit_after_trimming(
+        &self,
+        card: &'static Card,
+        ceilings: Ceilings,
+        cost: impl Fn() -> u64,
+    ) -> Option<Reservation<'static>> {
+        self.give_back_idle_memory(card);
+        self.reserve(
+            card,
+            Terms {
+                ceilings,
+                ..self.terms(card)
+            },
+            cost(),
+        )
+    }
+
+    #[inline(always)]
     pub(super) fn reserve(
         &self,
         card: &'static Card,
         terms: Terms,
         bytes: u64,
     ) -> Option<Reservation<'static>> {
-        let mut reservation = card.account.reserve(bytes, terms.ceilings)?;
-        (bytes == 0
-            || !terms.minds_real_free()
-            || self.leaves_free(card, &mut reservation, terms.headroom))
-        .then_some(reservation)
+        let reservation = card.account.reserve(bytes, terms.ceilings)?;
+        if bytes == 0 || !terms.minds_real_free() {
+            return Some(reservation);
+        }
+        self.if_it_leaves_free(card, reservation, terms.headroom)
     }
 
-    /// Whether `margin` will still be really free once everything announced has arrived.
-    pub(super) fn leaves_free(
+    /// The reservation, if `margin` will still be really free once everything announced has arrived.
+    pub(super) fn if_it_leaves_free<'a>(
         &self,
         card: &Card,
-        reservation: &mut Reservation<'_>,
+        mut reservation: Reservation<'a>,
         margin: u64,
-    ) -> bool {
+    ) -> Option<Reservation<'a>> {
         reservation.announce();
         // A rival's bytes count twice if they arrive between the two readings, so look again.
         for _ in 0..3 {
             let arriving = card.account.arriving();
             let Some(free) = self.real_free(card) else {
-                return true;
+                return Some(reservation);
             };
             if free >= arriving.saturating_add(margin) {
-                return true;
+                return Some(reservation);
             }
             if free < reservation.bytes().saturating_add(margin) {
                 break;
             }
             std::thread::yield_now();
         }
-        false
+        None
     }
 
     /// Trims this process's pools and graph memory, and drops charges that have gone stale.
@@ -72,7 +88,10 @@ impl Process {
         self.collect_returned_memory();
         self.trim_pools(card);
         self.trim_graphs(card);
-        if card.account.by_kind().of(Kind::Overhead) > 0 && card.pacing.may_check_early() {
+        let is_unconfirmed = lock(&card.overhead).is_unconfirmed;
+        if card.account.by_kind().of(Kind::Overhead) > 0
+            && (is_unconfirmed || card.pacing.may_check_early())
+        {
             self.check_overhead(card);
         }
     }
@@ -84,7 +103,7 @@ impl Process {
     }
 
     /// Makes the program's call, and once more if it ran out while we had idle memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn call_driver<T>(
         &self,
         card: &'static Card,

@@ -4,7 +4,7 @@ use vramcap_core::ledger::Kind;
 
 use super::books::Block;
 use super::refusal::Denial;
-use super::{ABSURD, Process, Request};
+use super::{ABSURD, Process};
 use crate::driver::abi::*;
 use crate::driver::{Outcome, memory};
 
@@ -26,13 +26,10 @@ impl Process {
         if !(1..ABSURD).contains(&size) {
             return call().map(drop);
         }
-        let request = Request {
-            size,
-            kind: Kind::Array,
-            may_spill: false,
-        };
+
         let made = self
-            .admit_block(card, context, request, self.terms(card))
+            .admit_block(card, context, size, Kind::Array, self.terms(card))
+            .ok_or(Denial::Ours)
             .and_then(|room| Ok((self.call_driver(card, call).map_err(Denial::Drivers)?, room)));
         let (handle, (reserved, _passage)) =
             made.map_err(|denial| self.refuse(card, size, denial))?;
@@ -46,7 +43,7 @@ impl Process {
         let address = books.make_up_address(card, context, size);
         books.insert(&self.contexts, address, block, Some(reserved));
         if let Some(stale) = books.arrays.insert(handle, address) {
-            books.remove(&self.contexts, stale);
+            books.forget(&self.contexts, stale);
         }
         drop(books);
         self.granted(size);

@@ -1,15 +1,16 @@
 //! Plain, pitched and managed blocks: their rounded size, or a share of a page.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{PoisonError, RwLockReadGuard, RwLockWriteGuard};
 
 use tracing::trace;
 use vramcap_core::ledger::{Kind, Reservation};
 
-use super::books::{Block, Removed};
+use super::books::{Block, GateIsShut, Packed, Removed};
+use super::brief_lock::wait_for;
 use super::card::Card;
 use super::contexts::ContextId;
 use super::control::Terms;
+use super::page_gate::Passage;
 use super::refusal::Denial;
 use super::{ABSURD, Process, lock};
 use crate::driver::abi::*;
@@ -40,106 +41,100 @@ pub(super) struct FreeInFlight {
 
 const GATE_TRIES: usize = 64;
 
-/// A small block's way through [`Process::page_gate`], kept until the block is on record.
-pub(super) struct Passage<'a> {
-    _shared: Option<RwLockReadGuard<'a, ()>>,
-    _alone: Option<RwLockWriteGuard<'a, ()>>,
-}
-
 impl Process {
     /// `call` gives the block's address and true size.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(
         &'static self,
         request: Request,
-        call: impl Fn() -> Outcome<(CUdeviceptr, u64)>,
+        call: impl Fn() -> Outcome<(CUdeviceptr, u64)> + Copy,
     ) -> Outcome<Granted<CUdeviceptr>> {
-        let is_free =
-            request.size == 0 || (request.kind == Kind::Managed && self.settings.ignore_managed);
+        let Request {
+            size,
+            kind,
+            may_spill,
+        } = request;
+        let is_free = size == 0 || (kind == Kind::Managed && self.settings.ignore_managed);
         let Some((context, card)) = self.current_context()?.filter(|_| !is_free) else {
             return call().map(|_| Granted::ByDriver);
         };
         let terms = self.terms(card);
-        let granted = if request.size >= ABSURD {
+        let granted = if size >= ABSURD {
             call().map(|_| Granted::ByDriver).map_err(Denial::Drivers)
-        } else if terms.spills && request.may_spill {
-            self.allocate_or_spill(card, context, request.size, terms, |terms| {
-                self.place(card, context, request, terms, &call)
+        } else if terms.spills && may_spill {
+            self.allocate_or_spill(card, context, size, &move |terms| {
+                self.place(card, context, size, kind, terms, call)
             })
         } else {
-            self.place(card, context, request, terms, &call)
+            self.place(card, context, size, kind, terms, call)
                 .map(|()| Granted::ByDriver)
         };
         granted
-            .inspect(|_| self.granted(request.size))
-            .map_err(|denial| self.refuse(card, request.size, denial))
+            .inspect(|_| self.granted(size))
+            .map_err(|denial| self.refuse(card, size, denial))
     }
 
     /// Room for a block. With none for a new page, a small one may still fit in an old one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit_block(
         &self,
         card: &'static Card,
         context: ContextId,
-        request: Request,
+        size: u64,
+        kind: Kind,
         terms: Terms,
-    ) -> Result<(Reservation<'static>, Passage<'_>), Denial> {
-        let is_small = card.is_small(request.size);
-        match self.admit(card, terms, || card.round_to_pages(request.size)) {
-            Some(reserved) => Ok((
+    ) -> Option<(Reservation<'static>, Option<Passage<'_>>)> {
+        let cost = card.round_to_pages(size);
+        match self.admit(card, terms, move || cost) {
+            Some(reserved) => Some((
                 reserved,
-                Passage {
-                    _shared: is_small.then(|| self.share_pages()),
-                    _alone: None,
-                },
+                card.is_small(size).then(|| self.page_gate.enter()),
             )),
-            None if is_small => self
-                .claim_gap(card, context, request)
-                .map(|alone| (card.account.force(0), alone))
-                .ok_or(Denial::Ours),
-            None => Err(Denial::Ours),
+            None => self
+                .claim_gap(card, context, size, kind)
+                .map(|alone| (card.account.force(0), Some(alone))),
         }
     }
 
-    #[inline]
-    fn share_pages(&self) -> RwLockReadGuard<'_, ()> {
-        self.page_gate
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Never queues for the gate: a free that has it may be waiting for the device.
+    /// Gives up on the gate before long: a free that is in it may be waiting for the device.
     #[cold]
-    fn claim_gap(&self, card: &Card, context: ContextId, request: Request) -> Option<Passage<'_>> {
-        let alone = (0..GATE_TRIES).find_map(|_| {
-            self.page_gate
-                .try_write()
-                .inspect_err(|_| std::thread::yield_now())
-                .ok()
-        })?;
-        self.books()
-            .page_with_room(card, context, request.kind, request.size)?;
-        Some(Passage {
-            _shared: None,
-            _alone: Some(alone),
+    fn claim_gap(
+        &self,
+        card: &Card,
+        context: ContextId,
+        size: u64,
+        kind: Kind,
+    ) -> Option<Passage<'_>> {
+        let mut tries = 0..GATE_TRIES;
+        wait_for(|| {
+            let books = self.books();
+            let has_gap = books.page_with_room(card, context, kind, size).is_some();
+            let passage = has_gap
+                .then(|| self.page_gate.enter_alone(&books.small_calls))
+                .flatten();
+            (passage.is_some() || !has_gap || tries.next().is_none()).then_some(passage)
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(
         &self,
         card: &'static Card,
         context: ContextId,
-        request: Request,
+        size: u64,
+        kind: Kind,
         terms: Terms,
         call: impl Fn() -> Outcome<(CUdeviceptr, u64)>,
     ) -> Result<(), Denial> {
-        let (mut reserved, _passage) = self.admit_block(card, context, request, terms)?;
+        let Some((mut reserved, passage)) = self.admit_block(card, context, size, kind, terms)
+        else {
+            return Err(Denial::Ours);
+        };
         let (pointer, size) = self.call_driver(card, call).map_err(Denial::Drivers)?;
         let block = Block::Owned {
             size,
             context,
-            kind: request.kind,
+            kind,
             library: self.attribute(size),
         };
         let mut books = self.books();
@@ -162,6 +157,9 @@ impl Process {
             books = self.books();
         }
         let stale = books.insert(&self.contexts, pointer, block, Some(reserved));
+        if let Some(passage) = passage {
+            passage.leave_with(&mut books.small_calls);
+        }
         drop(books);
         self.forget_if_pooled(stale);
         trace!("allocated {size} bytes at {pointer:#x}");
@@ -177,12 +175,29 @@ impl Process {
         call: impl Fn() -> Outcome,
     ) -> Outcome {
         // Off the record first: the address may be handed out again before the call returns.
-        let (removed, _passage) = self.take_off_record(pointer);
-        let Some((block, bytes)) = removed else {
+        let removed = loop {
+            let taken = self.books().take(&self.contexts, &self.page_gate, pointer);
+            match taken {
+                Ok(removed) => break removed,
+                Err(GateIsShut) => self.page_gate.wait_until_open(),
+            }
+        };
+        let Some(Removed {
+            block,
+            mut bytes,
+            passage,
+        }) = removed
+        else {
             return self.free_if_spilled(pointer, stream, call);
         };
-        if let Err(code) = call() {
-            self.books().insert(&self.contexts, pointer, block, bytes);
+        let outcome = call();
+        if let Some(passage) = passage {
+            bytes = self
+                .books()
+                .leave_page(&self.contexts, pointer, block, passage);
+        }
+        if let Err(code) = outcome {
+            self.put_back(pointer, block.into(), bytes);
             return Err(code);
         }
         self.forget_if_pooled(Some(block));
@@ -193,23 +208,10 @@ impl Process {
         Ok(())
     }
 
-    /// A small block's gap must not show before the driver has it, so it passes the gate first.
-    #[inline]
-    fn take_off_record(
-        &self,
-        pointer: CUdeviceptr,
-    ) -> (Option<Removed>, Option<RwLockReadGuard<'_, ()>>) {
-        let mut books = self.books();
-        let mut passage = None;
-        if books.is_in_shared_page(&self.contexts, pointer) {
-            passage = self.page_gate.try_read().ok();
-            if passage.is_none() {
-                drop(books);
-                passage = Some(self.share_pages());
-                books = self.books();
-            }
-        }
-        (books.remove(&self.contexts, pointer), passage)
+    #[cold]
+    fn put_back(&self, pointer: CUdeviceptr, block: Packed, bytes: Option<Reservation<'static>>) {
+        self.books()
+            .insert(&self.contexts, pointer, block.into(), bytes);
     }
 
     #[cold]

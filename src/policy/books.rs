@@ -8,6 +8,8 @@ use vramcap_core::ledger::{Kind, NameId, Reservation, Tally};
 
 use super::card::Card;
 use super::contexts::{ContextId, Contexts};
+use super::handles::Handles;
+use super::page_gate::{InnerCount, PageGate, Passage};
 use super::pools::PoolId;
 use crate::driver::abi::CUdeviceptr;
 
@@ -16,7 +18,6 @@ const ALIGNMENT: u64 = 512;
 /// Keeps a refusal quick where thousands of pages have only crumbs left.
 const PAGES_SEARCHED: usize = 64;
 
-/// Kept to 16 bytes: there may be millions.
 #[derive(Clone, Copy)]
 pub(super) enum Block {
     /// Memory of its own, or a part of a shared page, that ends with its context.
@@ -30,10 +31,62 @@ pub(super) enum Block {
     Pooled { size: u64, pool: PoolId },
 }
 
-const _: () = assert!(size_of::<Block>() == 16);
+/// A block as it is stored. There may be millions; and two plain words are written and read back
+/// without the stall that a struct of small fields costs.
+#[derive(Clone, Copy)]
+pub(super) struct Packed(u64, u64);
 
-/// A block that is off the record, with the bytes that come back once the driver has freed it.
-pub(super) type Removed = (Block, Option<Reservation<'static>>);
+/// In place of a kind.
+const POOLED: u64 = 0xff;
+
+impl From<Block> for Packed {
+    #[inline(always)]
+    fn from(block: Block) -> Self {
+        match block {
+            Block::Owned {
+                size,
+                context,
+                kind,
+                library,
+            } => Self(
+                size,
+                (u64::from(context.0) << 32) | (u64::from(library.0) << 16) | kind as u64,
+            ),
+            Block::Pooled { size, pool } => Self(size, (u64::from(pool.0) << 32) | POOLED),
+        }
+    }
+}
+
+impl From<Packed> for Block {
+    #[inline(always)]
+    fn from(Packed(size, rest): Packed) -> Self {
+        let owner = (rest >> 32) as u32;
+        match Kind::ALL.get(usize::from(rest as u8)) {
+            Some(&kind) => Self::Owned {
+                size,
+                context: ContextId(owner),
+                kind,
+                library: NameId((rest >> 16) as u16),
+            },
+            None => Self::Pooled {
+                size,
+                pool: PoolId(owner),
+            },
+        }
+    }
+}
+
+/// A block that is off the record.
+pub(super) struct Removed<'a> {
+    pub block: Block,
+    /// What comes back once the driver has freed it.
+    pub bytes: Option<Reservation<'static>>,
+    /// A small block's gap must not be counted on before the driver has it.
+    pub passage: Option<Passage<'a>>,
+}
+
+/// The block is small, and another is counting on the gaps as they are.
+pub(super) struct GateIsShut;
 
 struct Page {
     filled: u64,
@@ -44,7 +97,9 @@ struct Page {
 #[derive(Default)]
 pub(super) struct Books {
     pub tally: Tally,
-    blocks: FxHashMap<CUdeviceptr, Block>,
+    pub handles: Handles,
+    pub small_calls: InnerCount,
+    blocks: FxHashMap<CUdeviceptr, Packed>,
     pages: FxHashMap<CUdeviceptr, Page>,
     /// Arrays have no address, so each is on record under a made-up one.
     pub arrays: FxHashMap<usize, CUdeviceptr>,
@@ -95,7 +150,7 @@ impl Books {
     fn has_gap(&self, page: Range<CUdeviceptr>, size: u64) -> bool {
         let (mut gap_start, mut address) = (page.start, page.start);
         while address < page.end && address - gap_start < size {
-            if let Some(Block::Owned { size: taken, .. }) = self.blocks.get(&address) {
+            if let Some(Packed(taken, _)) = self.blocks.get(&address) {
                 address += taken.next_multiple_of(ALIGNMENT);
                 gap_start = address;
             } else {
@@ -121,7 +176,7 @@ impl Books {
     /// Records `block`, and charges for it out of `reserved`, whatever the ceiling.
     ///
     /// Returns a record that was at that address still: its memory went without our seeing it.
-    #[inline]
+    #[inline(always)]
     pub fn insert(
         &mut self,
         contexts: &Contexts,
@@ -154,24 +209,71 @@ impl Books {
                 self.tally.commit(reservation, kind, library);
             }
         }
-        let stale = self.blocks.insert(pointer, block)?;
-        drop(self.discharge(contexts, pointer, stale));
-        Some(stale)
+        let stale = self.blocks.insert(pointer, block.into())?;
+        self.discharge_stale(contexts, pointer, stale);
+        Some(stale.into())
     }
 
-    #[inline]
-    pub fn is_in_shared_page(&self, contexts: &Contexts, pointer: CUdeviceptr) -> bool {
-        matches!(self.blocks.get(&pointer), Some(Block::Owned { size, context, .. }) if contexts.card(*context).is_small(*size))
+    /// Takes a block off the record, to be freed.
+    #[inline(always)]
+    pub fn take<'a>(
+        &mut self,
+        contexts: &Contexts,
+        gate: &'a PageGate,
+        pointer: CUdeviceptr,
+    ) -> Result<Option<Removed<'a>>, GateIsShut> {
+        let Some(block) = self.blocks.remove(&pointer).map(Block::from) else {
+            return Ok(None);
+        };
+        let is_small = matches!(block, Block::Owned { size, context, .. } if contexts.card(context).is_small(size));
+        let passage = if is_small {
+            gate.enter_with(&mut self.small_calls)
+        } else {
+            None
+        };
+        if is_small && passage.is_none() {
+            self.blocks.insert(pointer, block.into());
+            return Err(GateIsShut);
+        }
+        let bytes = if is_small {
+            None
+        } else {
+            self.discharge(contexts, pointer, block)
+        };
+        Ok(Some(Removed {
+            block,
+            bytes,
+            passage,
+        }))
     }
 
-    /// Takes a block off the record.
-    #[inline]
-    pub fn remove(&mut self, contexts: &Contexts, pointer: CUdeviceptr) -> Option<Removed> {
-        let block = self.blocks.remove(&pointer)?;
-        Some((block, self.discharge(contexts, pointer, block)))
+    /// Ends a small block's free. Any sooner, and a neighbour's free would credit a page that the
+    /// driver still holds for this one.
+    #[inline(always)]
+    pub fn leave_page(
+        &mut self,
+        contexts: &Contexts,
+        pointer: CUdeviceptr,
+        block: Block,
+        passage: Passage<'_>,
+    ) -> Option<Reservation<'static>> {
+        passage.leave_with(&mut self.small_calls);
+        self.discharge(contexts, pointer, block)
     }
 
-    #[inline]
+    /// Credits a block that went without our seeing it.
+    pub fn forget(&mut self, contexts: &Contexts, pointer: CUdeviceptr) {
+        if let Some(block) = self.blocks.remove(&pointer) {
+            self.discharge_stale(contexts, pointer, block);
+        }
+    }
+
+    #[cold]
+    fn discharge_stale(&mut self, contexts: &Contexts, pointer: CUdeviceptr, block: Packed) {
+        drop(self.discharge(contexts, pointer, block.into()));
+    }
+
+    #[inline(always)]
     fn discharge(
         &mut self,
         contexts: &Contexts,
@@ -213,10 +315,10 @@ impl Books {
 
     /// Credits all that ended with these contexts.
     pub fn forget_contexts(&mut self, contexts: &Contexts, ended: &[ContextId]) {
-        let is_gone = |_: &CUdeviceptr, block: &mut Block| matches!(block, Block::Owned { context, .. } if ended.contains(context));
+        let is_gone = |_: &CUdeviceptr, block: &mut Packed| matches!((*block).into(), Block::Owned { context, .. } if ended.contains(&context));
         let gone: Vec<_> = self.blocks.extract_if(is_gone).collect();
         for (pointer, block) in gone {
-            drop(self.discharge(contexts, pointer, block));
+            self.discharge_stale(contexts, pointer, block);
         }
         self.arrays
             .retain(|_, address| self.blocks.contains_key(address));

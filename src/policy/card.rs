@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use tracing::{error, warn};
+use vramcap_core::ledger::layout::MAX_CARDS;
 use vramcap_core::ledger::{Account, CardId};
 use vramcap_core::per_device::{Identity, Selector};
 use vramcap_core::size::MIB;
 
+use super::Process;
 use super::control::LimitCache;
 use super::gauge::Gauge;
 use super::overhead::Overhead;
 use super::pacing::Pacing;
-use super::{Process, lock};
 use crate::driver::abi::*;
 use crate::driver::memory::vmm;
 use crate::driver::{Outcome, device, nvml};
@@ -61,13 +62,22 @@ impl Card {
 
 #[derive(Default)]
 pub(super) struct Cards {
-    known: Mutex<Vec<&'static Card>>,
-    by_ordinal: [OnceLock<&'static Card>; 32],
+    by_id: [OnceLock<&'static Card>; MAX_CARDS],
+    by_ordinal: [OnceLock<&'static Card>; MAX_CARDS],
 }
 
 impl Cards {
     pub fn all(&self) -> Vec<&'static Card> {
-        lock(&self.known).clone()
+        self.by_id
+            .iter()
+            .filter_map(|card| card.get().copied())
+            .collect()
+    }
+
+    /// `id` is that of one of this process's cards.
+    #[inline]
+    pub fn get(&self, id: CardId) -> &'static Card {
+        self.by_id[id.index()].wait()
     }
 }
 
@@ -149,23 +159,19 @@ impl Process {
         let id = registered
             .inspect_err(|cause| error!("cannot account for device {}: {cause}", identity.index))
             .ok()?;
-        let mut known = lock(&self.cards.known);
-        if let Some(card) = known.iter().find(|card| card.id == id) {
-            return Some(card);
-        }
-        let card = Box::leak(Box::new(Card {
-            id,
-            account: self.member.account(id),
-            nvml,
-            ordinal: OnceLock::new(),
-            page: AtomicU64::new(USUAL_PAGE),
-            limits: LimitCache::default(),
-            overhead: Mutex::new(Overhead::new(self.settings.overhead.bytes(identity))),
-            pacing: Pacing::default(),
-            graph_reserve: Mutex::default(),
-        }));
-        known.push(card);
-        drop(known);
+        let card = *self.cards.by_id[id.index()].get_or_init(|| {
+            Box::leak(Box::new(Card {
+                id,
+                account: self.member.account(id),
+                nvml,
+                ordinal: OnceLock::new(),
+                page: AtomicU64::new(USUAL_PAGE),
+                limits: LimitCache::default(),
+                overhead: Mutex::new(Overhead::new(self.settings.overhead.bytes(identity))),
+                pacing: Pacing::default(),
+                graph_reserve: Mutex::default(),
+            }))
+        });
         self.take_first_look(card, || nvml?.free());
         Some(card)
     }

@@ -13,7 +13,7 @@ const FREE: CUcontext = 0;
 const ENDING: CUcontext = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct ContextId(u32);
+pub(super) struct ContextId(pub u32);
 
 /// A context that we did not see made is the primary one, or a green one that lives within it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,7 +101,7 @@ impl Contexts {
 }
 
 impl Process {
-    #[inline]
+    #[inline(always)]
     pub(super) fn current_context(&self) -> Outcome<Option<(ContextId, &'static Card)>> {
         match context::current().and_then(|handle| self.contexts.find(handle)) {
             Some(id) => Ok(Some((id, self.contexts.card(id)))),

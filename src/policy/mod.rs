@@ -4,8 +4,7 @@
 //! withdraw, call, and commit again only if the driver would not. Nobody waits for a
 //! lock that is held across a call which waits for the device.
 //!
-//! Locks are taken in this order: the page gate; a card's overhead; a pool, the graphs' reserve or the handles;
-//! the books.
+//! Locks are taken in this order: a card's overhead; a pool or the graphs' reserve; the books.
 
 #![forbid(unsafe_code)]
 
@@ -13,14 +12,17 @@ mod admission;
 mod arrays;
 mod blocks;
 mod books;
+mod brief_lock;
 mod card;
 mod contexts;
 mod control;
 mod figures;
 mod gauge;
 mod graphs;
+mod handles;
 mod overhead;
 mod pacing;
+mod page_gate;
 mod pools;
 mod process;
 mod refusal;

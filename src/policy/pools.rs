@@ -1,18 +1,18 @@
 //! Stream-ordered pools: each is charged its reserve, idle bytes too.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use vramcap_core::ledger::{Kind, Reservation};
 use vramcap_core::size::MIB;
 
 use super::books::Block;
+use super::brief_lock::BriefLock;
 use super::card::Card;
 use super::control::Terms;
 use super::gauge::{Gauge, Place};
 use super::refusal::Denial;
-use super::{ABSURD, Granted, Process, lock};
+use super::{ABSURD, Granted, Process};
 use crate::driver::abi::*;
 use crate::driver::memory::pool;
 use crate::driver::{Outcome, device, stream};
@@ -23,7 +23,7 @@ const USUAL_CHUNK: u64 = 32 * MIB;
 const DEAD: CUmemoryPool = 0;
 
 #[derive(Clone, Copy)]
-pub(super) struct PoolId(u32);
+pub(super) struct PoolId(pub u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Traits {
@@ -40,8 +40,10 @@ pub(super) struct Pool {
     wanted: AtomicU64,
     /// A copy of the charge, to read with no lock.
     reserved: AtomicU64,
+    /// It was last seen far past its room, so its idle bytes are no promise that a request fits.
+    is_overgrown: AtomicBool,
     /// Held while the driver is asked about the pool, so that a dead handle never is.
-    reserve: Mutex<Reserve>,
+    reserve: BriefLock<Reserve>,
 }
 
 #[derive(Default)]
@@ -72,12 +74,6 @@ impl Pool {
             .saturating_sub(self.reserved.load(Relaxed))
             .min(size)
     }
-
-    pub fn chunk(&self) -> u64 {
-        let reserve = lock(&self.reserve);
-        let most = USUAL_CHUNK.max(reserve.largest_rounding.next_power_of_two());
-        1 << (reserve.sizes_seen | most).trailing_zeros()
-    }
 }
 
 /// Read with no lock. An entry is used again, for a like pool, once its own has gone.
@@ -96,6 +92,19 @@ impl Pools {
             .iter()
             .find(|(_, pool)| pool.handle() != DEAD && test(pool))
             .map(|(index, _)| PoolId(index as u32))
+    }
+
+    /// The step in which `pool` grows. It is the driver's, so every like pool tells of it.
+    pub fn chunk(&self, pool: &Pool) -> u64 {
+        let (mut sizes_seen, mut most) = (0, USUAL_CHUNK);
+        for (_, other) in &self.0 {
+            if other.traits.place == pool.traits.place {
+                let reserve = other.reserve.lock();
+                sizes_seen |= reserve.sizes_seen;
+                most = most.max(reserve.largest_rounding.next_power_of_two());
+            }
+        }
+        1 << (sizes_seen | most).trailing_zeros()
     }
 
     fn on(&self, card: &Card) -> impl Iterator<Item = &Pool> {
@@ -133,13 +142,14 @@ impl Process {
                     .find(|(_, pool)| is_spare(pool))
                     .map(|(index, _)| index);
                 let index = spare.unwrap_or_else(|| {
-                    let (handle, wanted, reserved, reserve) = Default::default();
+                    let (handle, wanted, reserved, is_overgrown, reserve) = Default::default();
                     self.pools.0.push(Pool {
                         handle,
                         card,
                         traits,
                         wanted,
                         reserved,
+                        is_overgrown,
                         reserve,
                     })
                 });
@@ -277,6 +287,9 @@ impl Process {
     ) -> Result<(), Denial> {
         let pool = self.pools.get(id);
         let card = pool.card;
+        if pool.is_overgrown.load(Relaxed) && self.is_far_past_its_room(pool, terms) {
+            return Err(Denial::Ours);
+        }
         let reserved = self
             .admit(card, terms, || pool.growth_for(size))
             .ok_or(Denial::Ours)?;
@@ -301,7 +314,7 @@ impl Process {
 
     #[cold]
     fn is_far_past_its_room(&self, pool: &Pool, terms: Terms) -> bool {
-        let (card, chunk) = (pool.card, pool.chunk());
+        let (card, chunk) = (pool.card, self.pools.chunk(pool));
         let is_past = || {
             let short_of_headroom = terms.headroom > chunk
                 && self
@@ -311,21 +324,23 @@ impl Process {
                 || card.account.held_by_group() > terms.ceilings.group + chunk
                 || card.account.held() > terms.ceilings.own + chunk
         };
-        is_past() && {
+        let is_overgrown = is_past() && {
             self.ledger().sweep();
             self.give_back_idle_memory(card);
             is_past()
-        }
+        };
+        pool.is_overgrown.store(is_overgrown, Relaxed);
+        is_overgrown
     }
 
     /// Reads the reserve again, after a request and its reservation if there was one. Returns the growth.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refresh_pool(
         &self,
         pool: &Pool,
         request: Option<(u64, Reservation<'static>)>,
     ) -> u64 {
-        let mut reserve = lock(&pool.reserve);
+        let mut reserve = pool.reserve.lock();
         let before = reserve.charge.bytes();
         if pool.handle() == DEAD {
             return 0;
@@ -354,7 +369,7 @@ impl Process {
     }
 
     pub(super) fn trim_pool(&self, pool: &Pool) {
-        let reserve = lock(&pool.reserve);
+        let reserve = pool.reserve.lock();
         if pool.handle() != DEAD {
             pool::trim(pool.handle());
         }
@@ -378,7 +393,7 @@ impl Process {
             .sum()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn forget_if_pooled(&self, block: Option<Block>) {
         if let Some(Block::Pooled { size, pool }) = block {
             self.pooled_block_ended(pool, size);
@@ -407,7 +422,7 @@ impl Process {
         // Counting a byte as wanted keeps the entry ours until the driver has answered.
         pool.wanted.fetch_add(1, Relaxed);
         self.refresh_pool(pool, None);
-        let reserve = lock(&pool.reserve);
+        let reserve = pool.reserve.lock();
         pool.handle.store(DEAD, Release);
         drop(reserve);
         self.settling(|| {
@@ -419,7 +434,7 @@ impl Process {
 
     #[cold]
     fn credit_if_gone(&self, pool: &Pool) {
-        let mut reserve = lock(&pool.reserve);
+        let mut reserve = pool.reserve.lock();
         if pool.handle() == DEAD && pool.wanted.load(Relaxed) == 0 {
             reserve
                 .charge

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, OnceLock, RwLock};
+use std::sync::{Mutex, OnceLock};
 
 use tracing::{error, info};
 use vramcap_core::group;
@@ -13,15 +13,15 @@ use vramcap_core::settings::Settings;
 
 use super::blocks::FreeInFlight;
 use super::books::Books;
+use super::brief_lock::{BriefGuard, BriefLock};
 use super::card::Cards;
 use super::contexts::Contexts;
 use super::control::Control;
 use super::graphs::Graphs;
-use super::lock;
+use super::page_gate::PageGate;
 use super::pools::Pools;
 use super::refusal::Refusals;
 use super::spill::Spills;
-use super::vmm::Handles;
 use crate::guest::log;
 
 pub struct Process {
@@ -34,7 +34,6 @@ pub struct Process {
     pub(super) cards: Cards,
     pub(super) contexts: Contexts,
     pub(super) pools: Pools,
-    pub(super) handles: Mutex<Handles>,
     pub(super) graphs: Graphs,
     pub(super) spills: Spills,
     pub(super) refusals: Refusals,
@@ -42,9 +41,8 @@ pub struct Process {
     pub(super) has_frees_in_flight: AtomicBool,
     /// Calls in progress that give memory back before the books say so.
     pub(super) unsettled: AtomicU64,
-    /// Shared by calls that change small blocks. One that counts on a gap in a page has it alone.
-    pub(super) page_gate: RwLock<()>,
-    books: Mutex<Books>,
+    pub(super) page_gate: PageGate,
+    books: BriefLock<Books>,
 }
 
 impl Process {
@@ -76,15 +74,14 @@ impl Process {
             cards: Cards::default(),
             contexts: Contexts::default(),
             pools: Pools::default(),
-            handles: Mutex::default(),
             graphs: Graphs::default(),
             spills: Spills::default(),
             refusals: Refusals::default(),
             frees_in_flight: Mutex::default(),
             has_frees_in_flight: AtomicBool::new(false),
             unsettled: AtomicU64::new(0),
-            page_gate: RwLock::default(),
-            books: Mutex::default(),
+            page_gate: PageGate::default(),
+            books: BriefLock::default(),
         })
     }
 
@@ -94,8 +91,8 @@ impl Process {
     }
 
     #[inline]
-    pub(super) fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+    pub(super) fn books(&self) -> BriefGuard<'_, Books> {
+        self.books.lock()
     }
 
     /// Runs `work`, during which the driver's figures and our books may disagree.

@@ -1,103 +1,20 @@
 //! Virtual memory: a handle is charged its size until every reference and every mapping is gone.
 //!
-//! References and mappings each hold the [`Allocation`], and dropping the last one credits it.
 //! Imported handles are not on record, so they cost nothing: the exporter pays.
 
-use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-use vramcap_core::ledger::{Kind, NameId};
+use vramcap_core::ledger::{Kind, Reservation};
 
 use super::card::Card;
-use super::gauge::Place;
+use super::handles::{Allocation, Hold, SpilledHandle};
 use super::refusal::Denial;
-use super::spill::Split;
-use super::{ABSURD, Granted, Process, SpilledRange, lock};
+use super::{ABSURD, Granted, Process, SpilledRange};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, vmm};
 
-pub(super) enum Allocation {
-    OnCard {
-        process: &'static Process,
-        card: &'static Card,
-        size: u64,
-        library: NameId,
-    },
-    Spilled {
-        split: Box<Split>,
-        properties: CUmemAllocationProp,
-    },
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if let Self::OnCard {
-            process,
-            card,
-            size,
-            library,
-        } = *self
-        {
-            drop(process.withdraw(card, Place::Card(Kind::Vmm), size, library));
-        }
-    }
-}
-
-impl Allocation {
-    fn split(&self) -> Option<&Split> {
-        match self {
-            Self::Spilled { split, .. } => Some(split),
-            Self::OnCard { .. } => None,
-        }
-    }
-}
-
-/// The part of an array that a tile mapping covers.
-type Region = (u32, [u64; 4]);
-
-#[derive(Default)]
-pub(super) struct Handles {
-    /// With the number of references that the program holds.
-    named: FxHashMap<MemoryHandle, (Arc<Allocation>, u32)>,
-    /// With their length.
-    mappings: BTreeMap<CUdeviceptr, (Arc<Allocation>, u64)>,
-    tiles: FxHashMap<usize, FxHashMap<Region, Arc<Allocation>>>,
-}
-
-impl Handles {
-    fn add_reference(&mut self, handle: MemoryHandle, allocation: Arc<Allocation>) {
-        self.named.entry(handle).or_insert((allocation, 0)).1 += 1;
-    }
-
-    fn take_reference(&mut self, handle: MemoryHandle) -> Option<Arc<Allocation>> {
-        let Entry::Occupied(mut entry) = self.named.entry(handle) else {
-            return None;
-        };
-        entry.get_mut().1 -= 1;
-        Some(if entry.get().1 == 0 {
-            entry.remove().0
-        } else {
-            entry.get().0.clone()
-        })
-    }
-
-    fn mapping_at(&self, address: CUdeviceptr) -> Option<(CUdeviceptr, u64, &Arc<Allocation>)> {
-        let (start, (allocation, length)) = self.mappings.range(..=address).next_back()?;
-        (address - start < *length).then_some((*start, *length, allocation))
-    }
-}
-
 impl Process {
-    fn named(&self, handle: MemoryHandle) -> Option<Arc<Allocation>> {
-        lock(&self.handles)
-            .named
-            .get(&handle)
-            .map(|(allocation, _)| allocation.clone())
-    }
-
     #[inline]
     pub fn create(
         &'static self,
@@ -112,81 +29,144 @@ impl Process {
         let Some(card) = card.filter(|_| size > 0) else {
             return call().map(|_| Granted::ByDriver);
         };
-        let terms = self.terms(card);
-        let reserved = (size < ABSURD)
-            .then(|| self.admit(card, terms, || size))
-            .flatten();
-        // A size that the driver would not take anyway gets the driver's own answer.
-        let is_valid = || {
-            size < ABSURD
-                && vmm::granularity(properties).is_ok_and(|step| size.is_multiple_of(step))
-        };
-        let made = if reserved.is_none() && is_valid() {
-            Err(Denial::Ours)
+        let reserved = if size < ABSURD {
+            self.admit(card, self.terms(card), || size)
         } else {
-            self.call_driver(card, call).map_err(Denial::Drivers)
+            None
         };
-        let (handle, allocation, granted) = match (made, reserved) {
-            (Ok(handle), Some(reserved)) => {
-                let library = self.attribute(size);
-                self.commit(card, Place::Card(Kind::Vmm), reserved, library);
-                (
-                    handle,
-                    Allocation::OnCard {
-                        process: self,
-                        card,
-                        size,
-                        library,
-                    },
-                    Granted::ByDriver,
-                )
-            }
-            (Ok(handle), None) => {
-                let _ = vmm::release(handle);
-                return Err(self.refuse(card, size, Denial::Ours));
-            }
-            (Err(denial), reserved) => {
-                drop(reserved);
-                if !(terms.spills && size < ABSURD && denial.is_for_lack_of_room()) {
-                    return Err(self.refuse(card, size, denial));
+        let denial = match reserved {
+            Some(reserved) => match self.call_driver(card, call) {
+                Ok(handle) => {
+                    self.record_handle(card, handle, reserved);
+                    self.granted(size);
+                    return Ok(Granted::ByDriver);
                 }
-                let split = self.spill_handle(card, size, properties);
-                let split = Box::new(
-                    split.ok_or_else(|| self.refuse(card, size, denial.as_out_of_memory()))?,
-                );
-                let handle = split.handle();
-                (
-                    handle,
-                    Allocation::Spilled {
-                        split,
-                        properties: *properties,
-                    },
-                    Granted::Spilled(handle),
-                )
+                Err(code) => Denial::Drivers(code),
+            },
+            // A request that the driver would not take anyway gets the driver's own answer.
+            None if size < ABSURD
+                && vmm::granularity(properties).is_ok_and(|step| size.is_multiple_of(step)) =>
+            {
+                Denial::Ours
             }
+            None => call()
+                .map(vmm::release)
+                .map_or_else(Denial::Drivers, |_| Denial::Ours),
         };
-        let stale = lock(&self.handles)
-            .named
-            .insert(handle, (Arc::new(allocation), 1));
-        drop(stale);
+        self.spill_or_refuse(card, size, properties, denial)
+            .map(Granted::Spilled)
+    }
+
+    #[inline]
+    fn record_handle(&self, card: &Card, handle: MemoryHandle, reserved: Reservation<'_>) {
+        let (size, library) = (reserved.bytes(), self.attribute(reserved.bytes()));
+        let mut books = self.books();
+        books.tally.commit(reserved, Kind::Vmm, library);
+        let hold = books.handles.add(Allocation::OnCard {
+            card: card.id,
+            library,
+            holds: 0,
+            size,
+        });
+        let stale = books.handles.name(handle, hold);
+        drop(books);
+        self.let_go(stale);
+    }
+
+    #[cold]
+    fn spill_or_refuse(
+        &'static self,
+        card: &'static Card,
+        size: u64,
+        properties: &CUmemAllocationProp,
+        denial: Denial,
+    ) -> Outcome<MemoryHandle> {
+        if !(self.terms(card).spills && size < ABSURD && denial.is_for_lack_of_room()) {
+            return Err(self.refuse(card, size, denial));
+        }
+        let split = self
+            .spill_handle(card, size, properties)
+            .ok_or_else(|| self.refuse(card, size, denial.as_out_of_memory()))?;
+        let handle = split.handle();
+        let spilled = Arc::new(SpilledHandle {
+            split,
+            properties: *properties,
+        });
+        let hold = self.books().handles.add(Allocation::Spilled {
+            holds: 0,
+            handle: spilled,
+        });
+        self.add_reference(handle, hold);
         self.granted(size);
-        Ok(granted)
+        Ok(handle)
+    }
+
+    fn add_reference(&self, handle: MemoryHandle, hold: Hold) {
+        let stale = self.books().handles.name(handle, hold);
+        self.let_go(stale);
+    }
+
+    /// Credits each allocation for which that was the last hold.
+    #[inline]
+    fn let_go(&self, holds: impl IntoIterator<Item = Hold>) {
+        for hold in holds {
+            let mut books = self.books();
+            let ended = books.handles.let_go(hold);
+            if let Some(Allocation::OnCard {
+                card,
+                library,
+                size,
+                ..
+            }) = ended
+            {
+                drop(
+                    books
+                        .tally
+                        .withdraw(&self.cards.get(card).account, size, Kind::Vmm, library),
+                );
+            }
+            // Before `ended`: a split takes the books as it goes.
+            drop(books);
+        }
     }
 
     #[inline]
     pub fn release(&self, handle: MemoryHandle, call: impl Fn() -> Outcome) -> Outcome {
         // Off the record first: the value may be handed out again before the call returns.
-        let allocation = lock(&self.handles).take_reference(handle);
-        let Some(allocation) = allocation else {
+        let mut books = self.books();
+        let Some(hold) = books.handles.take_reference(handle) else {
+            drop(books);
             return call();
         };
-        self.settling(move || {
-            // A split keeps the driver's references to its parts for as long as it lives.
-            if allocation.split().is_some() {
-                return Ok(());
-            }
-            call().inspect_err(move |_| lock(&self.handles).add_reference(handle, allocation))
-        })
+        let is_spilled = books.handles.spilled(&hold).is_some();
+        if is_spilled || !books.handles.is_last(&hold) {
+            drop(books);
+            return self.settling(|| {
+                // A split keeps the driver's references to its parts for as long as it lives.
+                let result = if is_spilled { Ok(()) } else { call() };
+                if result.is_ok() {
+                    self.let_go([hold])
+                } else {
+                    self.add_reference(handle, hold)
+                }
+                result
+            });
+        }
+        let Some(Allocation::OnCard {
+            card,
+            library,
+            size,
+            ..
+        }) = books.handles.let_go(hold)
+        else {
+            return Err(CUDA_ERROR_UNKNOWN);
+        };
+        let card = self.cards.get(card);
+        let bytes = books
+            .tally
+            .withdraw(&card.account, size, Kind::Vmm, library);
+        drop(books);
+        call().inspect_err(|_| self.record_handle(card, handle, bytes))
     }
 
     /// `call` gives the handle that is mapped at `address`.
@@ -195,20 +175,28 @@ impl Process {
         address: CUdeviceptr,
         call: impl Fn() -> Outcome<MemoryHandle>,
     ) -> Outcome<Granted<MemoryHandle>> {
-        let allocation = lock(&self.handles)
-            .mapping_at(address)
-            .map(|(.., allocation)| allocation.clone());
-        let Some(allocation) = allocation else {
+        let hold = self.books().handles.hold_mapped(address);
+        let Some(hold) = hold else {
             return call().map(|_| Granted::ByDriver);
         };
-        let (handle, granted) = match allocation.split() {
-            Some(split) => (split.handle(), Granted::Spilled(split.handle())),
-            None => (call()?, Granted::ByDriver),
-        };
-        lock(&self.handles).add_reference(handle, allocation);
-        Ok(granted)
+        let spilled = self
+            .books()
+            .handles
+            .spilled(&hold)
+            .map(|spilled| spilled.split.handle());
+        match spilled.map_or_else(call, Ok) {
+            Ok(handle) => {
+                self.add_reference(handle, hold);
+                Ok(spilled.map_or(Granted::ByDriver, Granted::Spilled))
+            }
+            Err(code) => {
+                self.let_go([hold]);
+                Err(code)
+            }
+        }
     }
 
+    #[inline]
     pub fn map(
         &self,
         address: CUdeviceptr,
@@ -217,44 +205,61 @@ impl Process {
         handle: MemoryHandle,
         call: impl Fn() -> Outcome,
     ) -> Outcome {
-        let Some(allocation) = self.named(handle) else {
-            return call();
+        let mut books = self.books();
+        let hold = books.handles.hold_named(handle);
+        let spilled = hold.as_ref().and_then(|hold| books.handles.spilled(hold));
+        drop(books);
+        let result = spilled.map_or_else(call, |spilled| spilled.split.map(address, size, offset));
+        let unused = match hold {
+            Some(hold) if result.is_ok() => self
+                .books()
+                .handles
+                .mappings
+                .insert(address, (hold, size))
+                .map(|(stale, _)| stale),
+            hold => hold,
         };
-        allocation
-            .split()
-            .map_or_else(call, |split| split.map(address, size, offset))?;
-        let stale = lock(&self.handles)
-            .mappings
-            .insert(address, (allocation, size));
-        drop(stale);
-        Ok(())
+        self.let_go(unused);
+        result
     }
 
     /// One call may cover many mappings.
+    #[inline]
     pub fn unmap(&self, address: CUdeviceptr, size: u64, call: impl Fn() -> Outcome) -> Outcome {
         let end = address.saturating_add(size);
-        let mut handles = lock(&self.handles);
         // The driver sees two mappings in a split one, and would let the program take half.
-        let cuts_a_split = |at| {
-            handles
-                .mapping_at(at)
-                .is_some_and(|(start, _, allocation)| start != at && allocation.split().is_some())
-        };
-        if cuts_a_split(address) || cuts_a_split(end) {
+        if [address, end].into_iter().any(|edge| {
+            self.spilled_range(edge)
+                .is_some_and(|range| range.start != edge)
+        }) {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
-        let starts: Vec<CUdeviceptr> = handles
-            .mappings
-            .range(address..end)
-            .map(|(start, _)| *start)
-            .collect();
-        let taken: Vec<_> = starts
+        let mut books = self.books();
+        let mappings = &mut books.handles.mappings;
+        // Nearly always there is just the one, which needs no list.
+        let first = mappings.remove_entry(&address);
+        let rest = first.as_ref().map_or(address, |(_, (_, length))| {
+            address.saturating_add(*length).min(end)
+        })..end;
+        let starts: Vec<CUdeviceptr> = if rest.is_empty() {
+            Vec::new()
+        } else {
+            mappings.range(rest).map(|(start, _)| *start).collect()
+        };
+        let others: Vec<_> = starts
             .iter()
-            .filter_map(|start| handles.mappings.remove_entry(start))
+            .filter_map(|start| mappings.remove_entry(start))
             .collect();
-        drop(handles);
-        self.settling(move || {
-            call().inspect_err(move |_| lock(&self.handles).mappings.extend(taken))
+        drop(books);
+        let taken = first.into_iter().chain(others);
+        self.settling(|| {
+            let result = call();
+            if result.is_ok() {
+                self.let_go(taken.map(|(_, (hold, _))| hold))
+            } else {
+                self.books().handles.mappings.extend(taken)
+            }
+            result
         })
     }
 
@@ -266,15 +271,14 @@ impl Process {
         access: &[CUmemAccessDesc],
     ) -> Option<Outcome> {
         let end = address.checked_add(size)?;
-        let handles = lock(&self.handles);
-        let splits = handles
-            .mappings
-            .range(address..end)
-            .filter_map(|(start, (allocation, _))| Some((*start, allocation.split()?)));
-        let mut edges: Vec<u64> = splits
-            .flat_map(|(start, split)| split.edges().map(move |edge| end.min(start + edge)))
-            .collect();
-        drop(handles);
+        let books = self.books();
+        let mut edges = Vec::new();
+        for (start, (hold, _)) in books.handles.mappings.range(address..end) {
+            if let Some(spilled) = books.handles.spilled(hold) {
+                edges.extend(spilled.split.edges().map(|edge| end.min(start + edge)));
+            }
+        }
+        drop(books);
         edges.first()?;
         edges.extend([address, end]);
         edges.sort_unstable();
@@ -288,44 +292,64 @@ impl Process {
 
     /// A sparse array keeps the handles that back its tiles, as a mapping does.
     pub fn map_tiles(&self, operations: &[CUarrayMapInfo], call: impl Fn() -> Outcome) -> Outcome {
-        let mapped = |operation: &CUarrayMapInfo| {
+        let hold = |operation: &CUarrayMapInfo| {
             (operation.memOperationType == CU_MEM_OPERATION_TYPE_MAP)
-                .then(|| self.named(operation.memHandle))?
+                .then(|| self.books().handles.hold_named(operation.memHandle))?
         };
-        let allocations: Vec<_> = operations.iter().map(mapped).collect();
-        call()?;
-        let mut handles = lock(&self.handles);
-        for (operation, allocation) in operations.iter().zip(allocations) {
-            let tiles = handles.tiles.entry(operation.resource).or_default();
+        let holds: Vec<_> = operations.iter().map(hold).collect();
+        let result = call();
+        for (operation, hold) in operations.iter().zip(holds) {
             let region = (operation.subresourceType, operation.subresource);
-            match allocation {
-                Some(allocation) => tiles.insert(region, allocation),
-                None => tiles.remove(&region),
+            let unused = match hold {
+                _ if result.is_err() => hold,
+                Some(hold) => self
+                    .books()
+                    .handles
+                    .tiles
+                    .entry(operation.resource)
+                    .or_default()
+                    .insert(region, hold),
+                None => self
+                    .books()
+                    .handles
+                    .tiles
+                    .get_mut(&operation.resource)
+                    .and_then(|tiles| tiles.remove(&region)),
             };
+            self.let_go(unused);
         }
-        Ok(())
+        result
     }
 
     pub(super) fn destroy_tiled_array(&self, array: usize, call: impl Fn() -> Outcome) -> Outcome {
-        let tiles = lock(&self.handles).tiles.remove_entry(&array);
-        self.settling(move || call().inspect_err(move |_| lock(&self.handles).tiles.extend(tiles)))
+        let tiles = self.books().handles.tiles.remove_entry(&array);
+        self.settling(|| {
+            let result = call();
+            if result.is_ok() {
+                self.let_go(tiles.into_iter().flat_map(|(_, tiles)| tiles.into_values()))
+            } else {
+                self.books().handles.tiles.extend(tiles)
+            }
+            result
+        })
     }
 
     /// The properties that a spilled handle was asked for with.
     pub fn spilled_properties(&self, handle: MemoryHandle) -> Option<CUmemAllocationProp> {
-        match &*self.named(handle)? {
-            Allocation::Spilled { properties, .. } => Some(*properties),
-            Allocation::OnCard { .. } => None,
-        }
+        self.books()
+            .handles
+            .spilled_named(handle)
+            .map(|spilled| spilled.properties)
     }
 
     pub(super) fn spilled_mapping(&self, address: CUdeviceptr) -> Option<SpilledRange> {
-        let handles = lock(&self.handles);
-        let (start, size, allocation) = handles.mapping_at(address)?;
+        let books = self.books();
+        let (start, size, hold) = books.handles.mapping_at(address)?;
+        let device = books.handles.spilled(hold)?.split.device();
         Some(SpilledRange {
             start,
             size,
-            device: allocation.split()?.device(),
+            device,
             context: None,
         })
     }

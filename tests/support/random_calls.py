@@ -87,7 +87,7 @@ class Worker:
         if self.racing:
             return made
         if made is not None:
-            assert after <= max(before, LIMIT + allowance), f"{after} is past the ceiling"
+            assert after <= max(before, LIMIT + allowance), f"{cost} took {before} to {after}"
         else:
             after_trim = min(before, after - figure(card, "pool_trimmable"))
             assert after_trim + cost > LIMIT, f"{cost} would have fitted beside {after_trim}"

@@ -48,10 +48,9 @@ impl Process {
         card: &'static Card,
         context: ContextId,
         size: u64,
-        terms: Terms,
-        place: impl Fn(Terms) -> Result<(), Denial>,
+        place: &dyn Fn(Terms) -> Result<(), Denial>,
     ) -> Result<Granted<CUdeviceptr>, Denial> {
-        let limits = self.limits(card);
+        let (limits, terms) = (self.limits(card), self.terms(card));
         let ceilings = if size < limits.own.spill_min {
             terms.ceilings
         } else {

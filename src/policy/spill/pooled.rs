@@ -30,8 +30,9 @@ impl Process {
             let host_pool = self.pools.get(id);
             let pointer = self.wanting(id, size, || {
                 // Idle bytes may be in pieces, so the bound must have room for all of it if it can.
-                let reserve =
-                    |bytes: u64| self.reserve_host(card, bytes.next_multiple_of(host_pool.chunk()));
+                let reserve = |bytes: u64| {
+                    self.reserve_host(card, bytes.next_multiple_of(self.pools.chunk(host_pool)))
+                };
                 let reserved = reserve(size).or_else(|obstacle| {
                     reserve(host_pool.growth_for(size)).map_err(|_| obstacle)
                 })?;

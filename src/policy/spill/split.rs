@@ -218,8 +218,9 @@ impl Process {
             if room == 0 || room >= size {
                 return None;
             }
-            if let Some(mut reserved) = card.account.reserve(room, ceilings)
-                && self.leaves_free(card, &mut reserved, margin)
+            let reserved = card.account.reserve(room, ceilings);
+            if let Some(reserved) =
+                reserved.and_then(|reserved| self.if_it_leaves_free(card, reserved, margin))
             {
                 return Some(reserved);
             }

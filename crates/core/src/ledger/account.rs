@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use super::layout::{HOST, Holding};
-use super::protocol::{Ceilings, Counter, Share};
+use super::protocol::{Ceilings, Counter, MAX_BYTES, Share};
 use super::{ByKind, CardId, Ledger, Member};
 
 pub struct Account<'a> {
@@ -80,7 +80,7 @@ impl<'a> Account<'a> {
     }
 
     /// Sets `bytes` aside if they fit. The dead are swept away before any refusal.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
         let admitted = bytes == 0
             || self.share.reserve_quickly(bytes, ceilings)
@@ -110,8 +110,7 @@ impl<'a> Account<'a> {
     pub(super) fn resume(&self, bytes: u64) -> Reservation<'_> {
         Reservation {
             account: self,
-            bytes,
-            announced: 0,
+            word: bytes.min(MAX_BYTES),
         }
     }
 
@@ -142,57 +141,70 @@ impl<'a> Account<'a> {
 }
 
 /// Bytes that are charged but not yet on record. Dropping it gives them back.
+///
+/// Two words, so that it travels in registers.
 #[must_use]
 pub struct Reservation<'a> {
     pub(super) account: &'a Account<'a>,
-    pub(super) bytes: u64,
-    announced: u64,
+    /// The bytes, and [`ANNOUNCED`].
+    word: u64,
 }
 
+const ANNOUNCED: u64 = 1 << 63;
+
 impl Reservation<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.word & !ANNOUNCED
     }
 
     /// Tells whoever reads the real free figure that these bytes are about to leave it.
+    /// That lasts until the reservation is committed, changed or dropped.
     pub fn announce(&mut self) {
-        self.account
-            .holding
-            .arriving
-            .add(self.bytes - self.announced.min(self.bytes));
-        self.announced = self.announced.max(self.bytes);
+        self.retract();
+        self.account.holding.arriving.add(self.word);
+        self.word |= ANNOUNCED;
+    }
+
+    #[inline(always)]
+    fn retract(&mut self) {
+        if self.word & ANNOUNCED != 0 {
+            self.word = self.bytes();
+            self.account.holding.arriving.0.fetch_sub(self.word, SeqCst);
+        }
+    }
+
+    /// Ends the reservation, and leaves its bytes charged.
+    #[inline(always)]
+    pub(super) fn keep(mut self) -> u64 {
+        self.retract();
+        std::mem::take(&mut self.word)
     }
 
     /// Takes over the bytes of another reservation on the same account.
-    pub fn absorb(&mut self, mut other: Self) {
-        self.bytes += std::mem::take(&mut other.bytes);
+    #[inline]
+    pub fn absorb(&mut self, other: Self) {
+        self.retract();
+        self.word += other.keep();
     }
 
     /// Gives back the excess over `bytes`, or charges the shortfall whatever the ceiling.
-    #[inline]
+    #[inline(always)]
     pub fn resize(&mut self, bytes: u64) {
-        if bytes < self.bytes {
-            self.account.share.release(self.bytes - bytes);
-        } else if bytes > self.bytes {
-            self.account.share.force(bytes - self.bytes);
+        self.retract();
+        let bytes = bytes.min(MAX_BYTES);
+        if bytes < self.word {
+            self.account.share.release(self.word - bytes);
+        } else if bytes > self.word {
+            self.account.share.force(bytes - self.word);
         }
-        self.bytes = bytes;
+        self.word = bytes;
     }
 }
 
 impl Drop for Reservation<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.announced != 0 {
-            self.account
-                .holding
-                .arriving
-                .0
-                .fetch_sub(self.announced, SeqCst);
-        }
-        if self.bytes != 0 {
-            self.account.share.release(self.bytes);
-        }
+        self.resize(0);
     }
 }

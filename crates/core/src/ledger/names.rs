@@ -5,7 +5,7 @@ use crate::report;
 
 /// A name in the ledger. The default is `unknown`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NameId(pub(super) u16);
+pub struct NameId(pub u16);
 
 impl NameId {
     pub const UNKNOWN: Self = Self(0);

@@ -22,16 +22,16 @@ impl Tally {
     }
 
     /// Keeps the reserved bytes, as memory of `kind` that `library` asked for.
-    #[inline]
-    pub fn commit(&mut self, mut reservation: Reservation<'_>, kind: Kind, library: NameId) {
-        let (account, bytes) = (reservation.account, std::mem::take(&mut reservation.bytes));
+    #[inline(always)]
+    pub fn commit(&mut self, reservation: Reservation<'_>, kind: Kind, library: NameId) {
+        let (account, bytes) = (reservation.account, reservation.keep());
         self.shift(account, kind, library, bytes as i64);
         account.note_growth();
     }
 
     /// Turns recorded bytes back into a reservation: drop it once the driver has freed them, or
     /// commit it again if the driver would not.
-    #[inline]
+    #[inline(always)]
     pub fn withdraw<'a>(
         &mut self,
         account: &'a Account<'a>,
@@ -43,7 +43,7 @@ impl Tally {
         account.resume(bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn shift(&mut self, account: &Account<'_>, kind: Kind, library: NameId, by: i64) {
         self.changes += 1;
         shift(&account.holding.kinds[kind as usize], by);
@@ -69,11 +69,8 @@ impl Tally {
     }
 
     /// Keeps a reservation on the host, as memory that stands in for `card`'s.
-    pub fn commit_spill(&mut self, mut reservation: Reservation<'_>, card: CardId) {
-        let (member, bytes) = (
-            reservation.account.member,
-            std::mem::take(&mut reservation.bytes),
-        );
+    pub fn commit_spill(&mut self, reservation: Reservation<'_>, card: CardId) {
+        let (member, bytes) = (reservation.account.member, reservation.keep());
         shift(&member.slot().holdings[card.index()].spilled, bytes as i64);
         member.ledger.sweep_if_due();
         member
