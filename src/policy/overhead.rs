@@ -38,6 +38,9 @@ pub(super) struct Overhead {
     loads: FxHashMap<usize, (u64, CUcontext)>,
     /// Other members were starting contexts while ours was measured.
     crowded: bool,
+    /// A context has come or gone since the last check at a quiet moment. Our other threads'
+    /// blocks may have been measured as its cost.
+    pub is_unconfirmed: bool,
 }
 
 impl Overhead {
@@ -50,6 +53,7 @@ impl Overhead {
             contexts: FxHashMap::default(),
             loads: FxHashMap::default(),
             crowded: false,
+            is_unconfirmed: false,
         }
     }
 
@@ -201,6 +205,7 @@ impl Process {
     }
 
     fn contexts_changed(&self, card: &'static Card) {
+        lock(&card.overhead).is_unconfirmed = true;
         card.account
             .set_contexts(lock(&card.overhead).contexts.len());
         self.collect_returned_memory();
@@ -254,8 +259,9 @@ impl Process {
     fn quiet_moment(&self, card: &Card) -> Option<u64> {
         self.refresh_pools();
         let books = self.books();
-        let is_quiet =
-            self.unsettled.load(SeqCst) == 0 && card.account.held() == card.account.by_kind().sum();
+        let is_quiet = self.unsettled.load(SeqCst) == 0
+            && self.page_gate.is_empty(&books.small_calls)
+            && card.account.held() == card.account.by_kind().sum();
         is_quiet.then(|| books.tally.changes())
     }
 
@@ -276,6 +282,7 @@ impl Process {
         let is_quiet = moment.is_some() && self.quiet_moment(card) == moment;
 
         let mut overhead = lock(&card.overhead);
+        overhead.is_unconfirmed &= is_auto && !is_quiet;
         // NVML leaves managed memory out.
         let blocks = kinds.sum() - kinds.of(Kind::Overhead) - kinds.of(Kind::Managed);
         let bytes = match figure {
