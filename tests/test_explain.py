@@ -69,6 +69,20 @@ def test_spill_is_not_suggested_again_where_it_did_not_work(bench):
     assert suggestions(printed) == []
 
 
+def test_a_context_that_does_not_fit_blames_the_programs_that_hold_the_card(bench):
+    bench.configure(sim_context="400MiB", sim_desktop="12000MiB")
+    printed = fails(bench, job(), "others")
+    assert "asked for a context or module with 288 MiB free" in printed
+    assert "a context or module" in bench.vramcap("explain", "report.json").stdout
+
+
+def test_a_program_that_leaves_no_room_for_its_own_context_is_given_headroom(bench):
+    bench.configure(sim_context="400MiB")
+    command = job("share=99", "context")
+    printed = fails(bench, command, "filled")
+    assert each_suggestion_works(bench, command, printed) == ["--headroom"]
+
+
 def test_tactics_are_routine(bench):
     bench.configure(sim_cards="24564MiB")
     ran, _ = run_reported(bench, [REPLAY, "tactics"], "--limit", "20GiB", "--log", "error")

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 
 import pytest
-from support import EXAMPLES, GIB, MIB, OUT_OF_MEMORY, ROOT, VRAMCAP, wait_until
+from support import DEPS, EXAMPLES, GIB, MIB, OUT_OF_MEMORY, ROOT, VRAMCAP, wait_until
 from support.groups import SERVERS, background, kill, only_group, over_seconds, serving
 
 SHARED = {"group": "team", "limit": "1GiB"}
@@ -143,15 +143,13 @@ def test_serve_names_a_taken_port_and_ends_on_sigterm(bench):
         assert server.wait(30) == 0
 
 
-@pytest.mark.skipif(
-    not shutil.which("promtool"), reason="needs promtool, from Debian's prometheus package"
-)
+@pytest.mark.skipif(not shutil.which("apt-get"), reason="promtool is fetched from Debian")
 def test_promtool_accepts_the_metrics_and_the_examples(bench):
     bench.capped(**SHARED).alloc(GIB)
     with serving(bench) as server:
         metrics = get(server.port, "/metrics")[1]
     for check in ["metrics"], ["config", DEPLOY / "prometheus.yml"]:
-        checked = bench.execute("promtool", "check", *check, input=metrics)
+        checked = bench.execute(DEPS / "promtool/usr/bin/promtool", "check", *check, input=metrics)
         assert checked.returncode == 0, checked.stdout + checked.stderr
 
 

@@ -8,7 +8,7 @@ use tracing::{debug, warn};
 use vramcap_core::ledger::{NameId, RECOVERY_US, Refusal, RefusalId};
 use vramcap_core::os;
 use vramcap_core::report::Refuser;
-use vramcap_core::size::{Human, MIB};
+use vramcap_core::size::{Asked, Human, MIB};
 
 use super::card::Card;
 use super::{Process, lock};
@@ -190,7 +190,7 @@ impl Process {
     }
 
     fn describe(&self, card: &Card, refusal: &Refusal) -> String {
-        let (size, device) = (Human(refusal.size), self.ledger().identity(card.id).index);
+        let (size, device) = (Asked(refusal.size), self.ledger().identity(card.id).index);
         if refusal.refuser != Refuser::Vramcap {
             return format!(
                 "the driver failed {size} on device {device} with error {}",

@@ -158,6 +158,19 @@ impl fmt::Display for Human {
     }
 }
 
+/// What a refused call asked for. Only loads are recorded with size 0: the driver never says theirs.
+#[derive(Clone, Copy, Debug)]
+pub struct Asked(pub u64);
+
+impl fmt::Display for Asked {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            0 => out.pad("a context or module"),
+            bytes => Human(bytes).fmt(out),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use vramcap_core::ledger::Kind;
 use vramcap_core::report::{Device, Report};
-use vramcap_core::size::Human;
+use vramcap_core::size::{Asked, Human};
 
 use super::html::Escaped;
 use crate::verdict::words::{Span, asker, counted};
@@ -189,7 +189,7 @@ fn write_refusals(out: &mut impl Write, scale: &Scale, device: &Device) -> io::R
             mark(first),
             mark(last),
             TOP - 8.0,
-            Human(group.size),
+            Asked(group.size),
             counted(group.count, "time"),
             Escaped(&asker(group))
         )?;

@@ -5,7 +5,7 @@ pub mod html;
 pub mod text;
 
 use vramcap_core::report::{Device, Holder, Report};
-use vramcap_core::size::Human;
+use vramcap_core::size::{Asked, Human};
 
 use crate::verdict::words::{Span, asker, ending, refuser};
 
@@ -114,7 +114,7 @@ fn refusals(device: &Device) -> Table {
         let phase = group.phase.as_ref();
         let phase = phase.map_or(String::new(), |name| format!(", in \"{name}\""));
         vec![
-            Human(group.size).to_string(),
+            Asked(group.size).to_string(),
             group.count.to_string(),
             group.recovered.to_string(),
             Span(group.last_ms).to_string(),

@@ -3,7 +3,7 @@
 use std::io;
 
 use vramcap_core::ledger::{LONGEST_WINDOW_S, Ledger};
-use vramcap_core::size::Human;
+use vramcap_core::size::{Asked, Human};
 use vramcap_core::text::printable;
 
 use super::snapshot::Group;
@@ -125,7 +125,7 @@ fn latest_refusal(ledger: &Ledger) -> Option<String> {
         "; {} (pid {}) last asked for {} on device {}, with {} of {} in use",
         refusal.process,
         refusal.pid,
-        Human(refusal.size),
+        Asked(refusal.size),
         ledger.identity(card).index,
         Human(refusal.used),
         Human(refusal.limit)

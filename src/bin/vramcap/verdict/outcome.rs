@@ -1,7 +1,7 @@
 //! Verdicts on runs that no refusal stopped.
 
 use vramcap_core::report::{Device, Exit, Report};
-use vramcap_core::size::Human;
+use vramcap_core::size::{Asked, Human};
 
 use super::growth::Growth;
 use super::words::{asker, counted, ending};
@@ -93,7 +93,7 @@ fn routine(device: &Device) -> Verdict {
     if let Some(largest) = groups.iter().max_by_key(|group| group.size) {
         facts.push(format!(
             "The largest was for {}, asked {} by {}.",
-            Human(largest.size),
+            Asked(largest.size),
             counted(largest.count, "time"),
             asker(largest)
         ));

@@ -81,6 +81,12 @@ impl Shortage<'_> {
         (total > shown / 2).then(|| (self.flag(Key::Advertise, total), shown - total))
     }
 
+    /// A headroom of `extra` more than it had, and that headroom.
+    pub fn more_headroom(&self, extra: u64) -> (String, u64) {
+        let headroom = self.device.headroom.saturating_add(extra);
+        (self.flag(Key::Headroom, headroom), headroom)
+    }
+
     /// Shows the program only what other programs leave it, and spills the rest.
     pub fn share_the_card(&self) -> Option<Step> {
         let is_first_try = self.device.headroom == 0;

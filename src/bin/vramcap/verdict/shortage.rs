@@ -2,7 +2,7 @@
 
 use vramcap_core::ledger::Kind;
 use vramcap_core::report::{Device, RefusalGroup, Refuser, Report};
-use vramcap_core::size::{Human, MIB};
+use vramcap_core::size::{Asked, GIB, Human, MIB};
 
 use super::growth::Growth;
 use super::words::{OUT_OF_MEMORY, asker, refuser};
@@ -11,6 +11,8 @@ use super::{Cause, Step, Verdict};
 const PAGE: u64 = 2 * MIB;
 /// Less than this may be rounding, or what the driver keeps for itself.
 const NOISE: u64 = 128 * MIB;
+/// A context or a module that fails with more than this free did not fail for lack of room.
+const LARGEST_LOAD: u64 = GIB;
 
 const NEED_LESS: &str = "To need less: stream the weights (TensorRT's weight streaming), quantise, \
                          or use a smaller batch or shape range.";
@@ -60,6 +62,7 @@ impl<'a> Shortage<'a> {
     pub fn verdict(&self, growth: Option<Growth>) -> Verdict {
         let (cause, reason, steps) = match growth {
             _ if self.refusal.by == Refuser::PinnedHost => return self.pinned_host(),
+            _ if self.refusal.size == 0 => return self.failed_load(),
             _ if self.had_room() => return self.unexplained(),
             _ if self.is_too_large() => self.too_large(),
             Some(growth) => self.grew(&growth),
@@ -97,7 +100,7 @@ impl<'a> Shortage<'a> {
             "{}{} asked for {}",
             asker(self.refusal),
             phase.map_or(String::new(), |name| format!(", in phase \"{name}\",")),
-            Human(self.refusal.size)
+            Asked(self.refusal.size)
         )
     }
 
@@ -243,6 +246,43 @@ impl<'a> Shortage<'a> {
             Cause::FarMiss
         };
         (cause, reason, steps)
+    }
+
+    /// No limit of ours refuses a load, and none can be spilled: only room on the card helps.
+    fn failed_load(&self) -> Verdict {
+        let used = self.refusal.used;
+        let free = (self.device.real_total).saturating_sub(used.saturating_add(self.others));
+        if free > LARGEST_LOAD {
+            return self.unexplained();
+        }
+        let (cause, holder, step) = if self.others >= used {
+            let close =
+                "Close them (`nvidia-smi` lists those it can see), or give each a `--limit`.";
+            let holder = format!("other programs held {}", Human(self.others));
+            (Cause::Others, holder, Step::advice(close))
+        } else {
+            let (flags, slack) = self.more_headroom(LARGEST_LOAD);
+            let text = format!(
+                "if it sizes itself from what it is shown, this keeps {} free for the driver.",
+                Human(slack)
+            );
+            let holder = format!("it held {} itself", Human(used));
+            (Cause::Filled, holder, Step::setting(flags, text))
+        };
+        Verdict {
+            cause,
+            device: Some(self.device.index),
+            headline: format!(
+                "Out of memory on GPU {}: {holder}, which left no room to load.",
+                self.device.index
+            ),
+            facts: vec![format!(
+                "{} with {} free; the driver refused, and does not say how much that takes.",
+                self.request(),
+                Human(free)
+            )],
+            steps: vec![step],
+        }
     }
 
     fn pinned_host(&self) -> Verdict {
