@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .build import compile_parts, release_library
-from .measure import CORES, Column, Failure, Runner, Sample, all_columns
+from .measure import CORES, HAMI, Column, Failure, Runner, Sample, all_columns
 from .results import Results, markdown, summarise
 from .rows import LIVE_COUNTS, Job, Row, Section, all_rows
 
@@ -66,7 +66,16 @@ def measure(runner: Runner, rows: list[Row], columns: list[Column], rounds: int)
         first = index % len(columns)
         for job, by_column in samples.items():
             for column in columns[first:] + columns[:first]:
-                by_column[column.name].append(runner.sample(job, column))
+                if column.name not in by_column:
+                    continue
+                try:
+                    by_column[column.name].append(runner.sample(job, column))
+                except Failure as failure:
+                    if column.name != HAMI:
+                        raise
+                    # Another project's fault costs it the row, and not us the run.
+                    print(f"bench: {str(failure).strip()}", file=sys.stderr)
+                    del by_column[HAMI]
     query_times = runner.query_times()
     return {row: summarise(row, samples[row.job], query_times) for row in rows}
 

@@ -70,7 +70,7 @@ def table(heading: str, header: list[str], lines: Iterable[list[str]]) -> Iterat
         yield ""
 
 
-def figures_line(label: str, cells: dict[str, Cell]) -> list[str]:
+def figures_line(label: str, cells: dict[str, Cell], names: list[str]) -> list[str]:
     line = [label]
     for name, cell in cells.items():
         line.append(
@@ -79,6 +79,8 @@ def figures_line(label: str, cells: dict[str, Cell]) -> list[str]:
     if theirs := cells.get(HAMI):
         is_clear = theirs.median > max(1, 2 * theirs.spread)
         line.append(f"{max(0, cells[ALONE].median) / theirs.median:.2g}" if is_clear else "")
+    elif HAMI in names:
+        line += ["failed", ""]
     return line
 
 
@@ -124,7 +126,7 @@ def markdown(results: Results, columns: list[Column], cpu_timed: set[Row]) -> It
     header = ["", *names, *([f"{ALONE} ÷ {HAMI}"] if HAMI in names else [])]
     for section in Section:
         lines = (
-            figures_line(row.name + (" (CPU time)" if row in cpu_timed else ""), cells)
+            figures_line(row.name + (" (CPU time)" if row in cpu_timed else ""), cells, names)
             for row, cells in results.items()
             if row.section is section
         )

@@ -43,6 +43,13 @@ def test_a_library_that_caps_nothing_is_not_measured():
     assert not done.stdout
 
 
+def test_a_rival_that_fails_loses_its_figure_and_the_run_goes_on(bench):
+    inert = compile_library("libinert.so", ROOT / "bench/idle.c")
+    done = run_bench("--library", bench.library, "--hami", inert, "--only", "^plain 2 MiB$")
+    assert done.returncode == 0 and "bench: HAMi-core: " in done.stderr
+    assert "| failed |" in done.stdout
+
+
 def test_a_pattern_that_matches_no_row_is_an_error():
     done = run_bench("--only", "teapot")
     assert done.returncode == 2
