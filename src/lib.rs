@@ -1,8 +1,8 @@
 //! The preloaded library. Calls flow one way:
 //!
-//! [`route`] → [`hooks`] → [`policy`] → the ledger (`vramcap_core`) and the [`driver`].
+//! `route` → `hooks` → `policy` → the ledger (`vramcap_core`) and the `driver`.
 //!
-//! [`guest`] is what it takes to live inside someone else's process, and [`api`] is the C API.
+//! `guest` is what it takes to live inside someone else's process, and `api` is the C API.
 //! No code runs until a hook is called.
 
 mod api;
