@@ -58,7 +58,8 @@ class Bench:
     def execute(self, *command, env=None, **options):
         """Runs a command on the card to its end."""
         options = {"capture_output": True, "text": True, "cwd": self.folder} | options
-        return subprocess.run([*map(str, command)], env=env or self.environment(), **options)
+        command, env = [*map(str, command)], env or self.environment()
+        return subprocess.run(command, env=env, check=False, **options)
 
     def vramcap(self, *arguments, **options):
         return self.execute(VRAMCAP, *arguments, **options)

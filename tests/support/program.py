@@ -33,7 +33,7 @@ def array_shape(width, height, flags=0):
 
 class Program:
     def __init__(self, command, environment):
-        self.errors = tempfile.TemporaryFile()
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the program
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             command, env=environment, stdin=pipe, stdout=pipe, stderr=self.errors, text=True

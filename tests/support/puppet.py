@@ -34,7 +34,7 @@ def main():
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         if name == "python":
-            exec(arguments[0], scope)
+            exec(arguments[0], scope)  # noqa: S102 - the test's own code
             answer = scope.pop("result", None)
         else:
             answer = call(name, arguments)

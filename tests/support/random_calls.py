@@ -35,7 +35,8 @@ def ok(name, *arguments):
 def make(name, *arguments):
     """The new object, or None if it was refused."""
     made = c_uint64()
-    assert (code := call(name, byref(made), *arguments)) in (0, 2), f"{name} gave {code}"
+    code = call(name, byref(made), *arguments)
+    assert code in (0, 2), f"{name} gave {code}"
     return None if code else made.value
 
 
