@@ -55,11 +55,11 @@ class Bench:
             environment["LD_PRELOAD"] = str(self.library)
         return environment | as_variables(variables)
 
-    def execute(self, *command, env=None, **options):
+    def execute(self, *command, env=None, check=False, **options):
         """Runs a command on the card to its end."""
         options = {"capture_output": True, "text": True, "cwd": self.folder} | options
         command, env = [*map(str, command)], env or self.environment()
-        return subprocess.run(command, env=env, check=False, **options)
+        return subprocess.run(command, env=env, check=check, **options)
 
     def vramcap(self, *arguments, **options):
         return self.execute(VRAMCAP, *arguments, **options)
