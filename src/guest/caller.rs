@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, RegisterRule, UnwindContext,
-    UnwindSection, X86_64,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, Register, RegisterRule,
+    UnwindContext, UnwindSection, X86_64,
 };
 
 use super::elf::{self, Object};
@@ -23,6 +23,9 @@ const MAX_FRAMES: usize = 48;
 const MAX_FRAME_BYTES: usize = 1 << 20;
 
 static FIND_OBJECT: AtomicUsize = AtomicUsize::new(0);
+/// Reading unwind tables is most of a walk's cost. Only our own are remembered, by address: any
+/// other library may be unloaded, and its addresses used again.
+static OWN_STEPS: boxcar::Vec<(usize, Step)> = boxcar::Vec::new();
 
 /// Does the one lookup that takes the loader's lock, ahead of any allocation.
 pub fn prepare() {
@@ -51,6 +54,16 @@ struct Frame {
     base: usize,
 }
 
+/// How to get from a frame to its caller's. That one's stack is `register` plus `offset`, and the
+/// slots count from there.
+#[derive(Clone, Copy)]
+struct Step {
+    register: Register,
+    offset: isize,
+    return_slot: isize,
+    base_slot: Option<isize>,
+}
+
 /// Gives `name` the file name of the first caller that is neither us nor a conduit. It is empty
 /// for the main program.
 #[inline(never)]
@@ -68,8 +81,11 @@ pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
         stack,
         base,
     };
-    let mut context = UnwindContext::new();
     for _ in 0..MAX_FRAMES {
+        if let Some((_, (_, step))) = OWN_STEPS.iter().find(|(_, (at, _))| *at == frame.address) {
+            frame = frame.caller(*step)?;
+            continue;
+        }
         let mut found = Found::default();
         // SAFETY: `found` is valid for writing, and an object with a live frame stays loaded.
         let object = unsafe {
@@ -80,13 +96,18 @@ pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
         if !object.is_ours() && !CONDUITS.iter().any(|conduit| file.starts_with(conduit)) {
             return Some(name(file));
         }
-        frame = frame.caller(&found, &mut context)?;
+        let step = Step::at(frame.address, &found)?;
+        if object.is_ours() {
+            OWN_STEPS.push((frame.address, step));
+        }
+        frame = frame.caller(step)?;
     }
     None
 }
 
-impl Frame {
-    fn caller(self, found: &Found, context: &mut UnwindContext<usize>) -> Option<Frame> {
+impl Step {
+    #[inline(never)]
+    fn at(address: usize, found: &Found) -> Option<Self> {
         let from = |start: usize| {
             // SAFETY: the object is mapped from here on, and only its unwind tables are read.
             let bytes =
@@ -102,45 +123,55 @@ impl Frame {
             EhFrame::new(from(start as usize)?, NativeEndian),
             bases.set_eh_frame(start),
         );
+        let mut context = UnwindContext::new();
         let row = index
             .table()?
             .unwind_info_for_address(
                 &tables,
                 &bases,
-                context,
-                self.address as u64,
+                &mut context,
+                address as u64,
                 EhFrame::cie_from_offset,
             )
             .ok()?;
-        let stack = match *row.cfa() {
-            CfaRule::RegisterAndOffset {
-                register: X86_64::RSP,
-                offset,
-            } => self.stack.checked_add_signed(offset as isize),
-            CfaRule::RegisterAndOffset {
-                register: X86_64::RBP,
-                offset,
-            } => self.base.checked_add_signed(offset as isize),
+        let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else {
+            return None;
+        };
+        let slot = |register| match row.register(register) {
+            RegisterRule::Offset(offset) => Some(offset as isize),
             _ => None,
         };
-        let stack =
-            stack.filter(|stack| (self.stack + 8..self.stack + MAX_FRAME_BYTES).contains(stack))?;
-        let saved = |register| {
-            let RegisterRule::Offset(offset) = row.register(register) else {
-                return None;
-            };
+        Some(Self {
+            register,
+            offset: offset as isize,
+            return_slot: slot(X86_64::RA)?,
+            base_slot: slot(X86_64::RBP),
+        })
+    }
+}
+
+impl Frame {
+    fn caller(self, step: Step) -> Option<Frame> {
+        let anchor = match step.register {
+            X86_64::RSP => self.stack,
+            X86_64::RBP => self.base,
+            _ => return None,
+        };
+        let stack = anchor
+            .checked_add_signed(step.offset)
+            .filter(|stack| (self.stack + 8..self.stack + MAX_FRAME_BYTES).contains(stack))?;
+        let saved = |offset| {
             let slot = stack
-                .checked_add_signed(offset as isize)
+                .checked_add_signed(offset)
                 .filter(|slot| (self.stack..stack).contains(slot))?;
             // SAFETY: the slot lies within a live frame of this thread.
             Some(unsafe { (slot as *const usize).read_unaligned() })
         };
-        // One byte back is inside the call, which may be the last instruction of its function.
-        let address = saved(X86_64::RA)?.checked_sub(1)?;
         Some(Frame {
-            address,
+            // One byte back is inside the call, which may be the last instruction of its function.
+            address: saved(step.return_slot)?.checked_sub(1)?,
             stack,
-            base: saved(X86_64::RBP).unwrap_or(self.base),
+            base: step.base_slot.and_then(saved).unwrap_or(self.base),
         })
     }
 }
