@@ -27,6 +27,7 @@ typedef uint64_t Handle;
     X(cuMemGetInfo_v2, (size_t *unused, size_t *total), (unused, total))                          \
     X(cuMemcpyDtoDAsync_v2, (Handle to, Handle from, size_t size, Handle stream),                 \
       (to, from, size, stream))                                                                   \
+    X(cuStreamSynchronize, (Handle stream), (stream))                                             \
     X(cuGraphLaunch, (Handle graph, Handle stream), (graph, stream))                              \
     X(cuLaunchKernel,                                                                             \
       (Handle kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,            \

@@ -122,6 +122,7 @@ int cuMemMap(Handle address, size_t size, size_t offset, Handle memory, uint64_t
 int cuMemUnmap(Handle address, size_t size) { return 0; }
 int cuMemSetAccess(Handle address, size_t size, const void *access, size_t count) { return 0; }
 int cuMemcpyDtoDAsync_v2(Handle to, Handle from, size_t size, Handle stream) { return 0; }
+int cuStreamSynchronize(Handle stream) { return 0; }
 int cuGraphLaunch(Handle graph, Handle stream) { return 0; }
 int cuLaunchKernel(Handle kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, Handle stream, void **parameters, void **extra) {

@@ -79,6 +79,7 @@ def all_rows(live_counts: tuple[int, ...] = LIVE_COUNTS) -> Iterator[Row]:
     yield Row(Section.CALLS, "kernel launch", Job("launch_kernel"), Target.LAUNCH)
     yield Row(Section.CALLS, "copy", Job("copy"), Target.LAUNCH)
     yield Row(Section.CALLS, "graph launch", Job("launch_graph"))
+    yield Row(Section.CALLS, "stream synchronisation", Job("synchronise"))
     yield Row(Section.CALLS, "dlsym in a handle", Job("look_up"), Target.DLSYM)
     yield Row(Section.CALLS, "dlsym in RTLD_DEFAULT", Job("look_up_default"), Target.DLSYM)
 

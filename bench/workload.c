@@ -99,6 +99,7 @@ LOOP(churn_mapped, Handle block; allocate_vmm(worker, &block); map_and_unmap(wor
 LOOP(get_info, size_t unused, total; CHECK(cuMemGetInfo_v2(&unused, &total)))
 LOOP(launch_kernel, CHECK(cuLaunchKernel(1, 1, 1, 1, 32, 1, 1, 0, worker->stream, NULL, NULL)))
 LOOP(launch_graph, CHECK(cuGraphLaunch(worker->graph, worker->stream)))
+LOOP(synchronise, CHECK(cuStreamSynchronize(worker->stream)))
 LOOP(copy, CHECK(cuMemcpyDtoDAsync_v2(worker->address, worker->address + 8, 8, worker->stream)))
 LOOP(look_up, CHECK(!dlsym(c_library, "getpid")))
 LOOP(look_up_default, CHECK(!dlsym(RTLD_DEFAULT, "getpid")))
@@ -109,6 +110,7 @@ LOOP(start_process, start_idle_program())
 static const Step STEPS[] = {
     BLOCK_STEPS(plain), BLOCK_STEPS(async), BLOCK_STEPS(vmm), STEP(churn_mapped, allocate_vmm),
     STEP(get_info), STEP(launch_graph), STEP(look_up), STEP(look_up_default), STEP(start_process),
+    STEP(synchronise),
     STEP(launch_kernel, .function = cuLaunchKernel), STEP(copy, .function = cuMemcpyDtoDAsync_v2),
 };
 

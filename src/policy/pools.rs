@@ -81,6 +81,13 @@ impl Pool {
 pub(super) struct Pools(boxcar::Vec<Pool>);
 
 impl Pools {
+    /// Left to itself, the iterator ends by looking in every bucket that it could ever have. The
+    /// count hides no entry, because they are added one at a time.
+    #[inline]
+    fn all(&self) -> impl Iterator<Item = (usize, &Pool)> {
+        self.0.iter().take(self.0.count())
+    }
+
     #[inline]
     pub fn get(&self, id: PoolId) -> &Pool {
         &self.0[id.0 as usize]
@@ -88,8 +95,7 @@ impl Pools {
 
     #[inline]
     pub fn find(&self, test: impl Fn(&Pool) -> bool) -> Option<PoolId> {
-        self.0
-            .iter()
+        self.all()
             .find(|(_, pool)| pool.handle() != DEAD && test(pool))
             .map(|(index, _)| PoolId(index as u32))
     }
@@ -97,7 +103,7 @@ impl Pools {
     /// The step in which `pool` grows. It is the driver's, so every like pool tells of it.
     pub fn chunk(&self, pool: &Pool) -> u64 {
         let (mut sizes_seen, mut most) = (0, USUAL_CHUNK);
-        for (_, other) in &self.0 {
+        for (_, other) in self.all() {
             if other.traits.place == pool.traits.place {
                 let reserve = other.reserve.lock();
                 sizes_seen |= reserve.sizes_seen;
@@ -108,8 +114,7 @@ impl Pools {
     }
 
     fn on(&self, card: &Card) -> impl Iterator<Item = &Pool> {
-        self.0
-            .iter()
+        self.all()
             .map(|(_, pool)| pool)
             .filter(move |pool| pool.card.id == card.id)
     }
@@ -137,8 +142,7 @@ impl Process {
             .unwrap_or_else(|| {
                 let spare = self
                     .pools
-                    .0
-                    .iter()
+                    .all()
                     .find(|(_, pool)| is_spare(pool))
                     .map(|(index, _)| index);
                 let index = spare.unwrap_or_else(|| {
@@ -363,7 +367,7 @@ impl Process {
     /// Only a pool with idle bytes can have shrunk.
     #[inline]
     pub(super) fn refresh_pools(&self) {
-        for (_, pool) in self.pools.0.iter().filter(|(_, pool)| pool.idle() > 0) {
+        for (_, pool) in self.pools.all().filter(|(_, pool)| pool.idle() > 0) {
             self.refresh_pool(pool, None);
         }
     }
