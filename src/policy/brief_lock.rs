@@ -27,8 +27,8 @@ pub(super) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let mut round = 0u32;
     loop {
         match round {
-            0..5 => (0..16 << round).for_each(|_| std::hint::spin_loop()),
-            5..9 => std::thread::yield_now(),
+            0..3 => (0..64 << round).for_each(|_| std::hint::spin_loop()),
+            3..7 => std::thread::yield_now(),
             // Yielding would never let a holder of lower priority run.
             _ => std::thread::sleep(Duration::from_micros(50)),
         }
