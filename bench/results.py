@@ -17,6 +17,8 @@ class Cell:
 
     median: float
     spread: float
+    # From the fastest sample on each side, which the machine's other work disturbed least.
+    fastest: float
     queries: dict[str, float]
     query_ns: float
     capped: bool
@@ -46,10 +48,14 @@ def summarise(
         pairs = list(zip(own, samples[BASELINE], strict=True))
         figures = [a.figure(row) - (0 if name == BASELINE else b.figure(row)) for a, b in pairs]
         middle = median(figures)
+        least, least_baseline = (
+            min(s.figure(row) for s in side) for side in zip(*pairs, strict=True)
+        )
         queries = added_queries(*pairs[-1]) if row.section.unit == "ns" else {}
         cells[name] = Cell(
             median=middle,
             spread=median(abs(figure - middle) for figure in figures),
+            fastest=least - (0 if name == BASELINE else least_baseline),
             queries=queries,
             query_ns=sum(count * query_times.get(query, 0) for query, count in queries.items()),
             capped=all(sample.capped for sample in own),
@@ -72,15 +78,15 @@ def table(heading: str, header: list[str], lines: Iterable[list[str]]) -> Iterat
 
 def figures_line(label: str, cells: dict[str, Cell], names: list[str]) -> list[str]:
     line = [label]
-    for name, cell in cells.items():
-        line.append(
-            f"{number(cell.median, '' if name == BASELINE else '+')} ±{number(cell.spread)}"
-        )
+    for name in names:
+        cell, sign = cells.get(name), "" if name == BASELINE else "+"
+        line.append(f"{number(cell.median, sign)} ±{number(cell.spread)}" if cell else "failed")
+    line.append(number(cells[ALONE].fastest, "+"))
     if theirs := cells.get(HAMI):
         is_clear = theirs.median > max(1, 2 * theirs.spread)
         line.append(f"{max(0, cells[ALONE].median) / theirs.median:.2g}" if is_clear else "")
     elif HAMI in names:
-        line += ["failed", ""]
+        line.append("")
     return line
 
 
@@ -123,7 +129,7 @@ def target_line(target: Target, results: Results, ours: list[str]) -> list[str]:
 def markdown(results: Results, columns: list[Column], cpu_timed: set[Row]) -> Iterator[str]:
     names = [column.name for column in columns]
     ours = [column.name for column in columns if column.is_ours]
-    header = ["", *names, *([f"{ALONE} ÷ {HAMI}"] if HAMI in names else [])]
+    header = ["", *names, f"{ALONE}, fastest", *([f"{ALONE} ÷ {HAMI}"] if HAMI in names else [])]
     for section in Section:
         lines = (
             figures_line(row.name + (" (CPU time)" if row in cpu_timed else ""), cells, names)
