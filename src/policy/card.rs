@@ -50,7 +50,8 @@ impl Card {
 
     #[inline]
     pub fn round_to_pages(&self, bytes: u64) -> u64 {
-        (bytes + (self.page() - 1)) & !(self.page() - 1)
+        let within_page = self.page() - 1;
+        (bytes + within_page) & !within_page
     }
 
     /// CUDA's number for the card; one that no device has, if CUDA has not named it.

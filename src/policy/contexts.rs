@@ -1,7 +1,10 @@
 //! Contexts: which card each is on, and what ends with it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use vramcap_core::ledger::layout::MAX_CARDS;
 
 use super::Process;
 use super::card::Card;
@@ -12,8 +15,16 @@ const FREE: CUcontext = 0;
 /// Hides an entry while its context may be ending, because the handle can recur at once.
 const ENDING: CUcontext = 1;
 
+/// An entry's index and its card's, in one word: every free needs the card, and not the entry.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct ContextId(pub u32);
+
+impl ContextId {
+    #[inline]
+    fn new(entry: usize, card: &Card) -> Self {
+        Self((entry * MAX_CARDS + card.id.index()) as u32)
+    }
+}
 
 /// A context that we did not see made is the primary one, or a green one that lives within it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,17 +41,20 @@ struct Entry {
 
 /// Read with no lock. An entry is used again, for the same card, once its context has ended.
 #[derive(Default)]
-pub(super) struct Contexts(boxcar::Vec<Entry>);
+pub(super) struct Contexts {
+    entries: boxcar::Vec<Entry>,
+    cards: [OnceLock<&'static Card>; MAX_CARDS],
+}
 
 impl Contexts {
     #[inline]
     fn entry(&self, id: ContextId) -> &Entry {
-        &self.0[id.0 as usize]
+        &self.entries[id.0 as usize / MAX_CARDS]
     }
 
     #[inline]
     pub fn card(&self, id: ContextId) -> &'static Card {
-        self.entry(id).card
+        self.cards[id.0 as usize % MAX_CARDS].wait()
     }
 
     pub fn handle(&self, id: ContextId) -> Option<CUcontext> {
@@ -56,10 +70,10 @@ impl Contexts {
             let handle = entry.handle.load(Acquire);
             handle > ENDING && test(handle, entry)
         };
-        self.0
+        self.entries
             .iter()
             .filter(move |(_, entry)| is_match(entry))
-            .map(|(index, _)| ContextId(index as u32))
+            .map(|(index, entry)| ContextId::new(index, entry.card))
     }
 
     #[inline]
@@ -73,6 +87,7 @@ impl Contexts {
     }
 
     fn add(&self, handle: CUcontext, card: &'static Card, origin: Origin) -> ContextId {
+        self.cards[card.id.index()].get_or_init(|| card);
         let claim = |entry: &Entry| {
             entry.card.id == card.id
                 && entry
@@ -81,22 +96,22 @@ impl Contexts {
                     .is_ok()
         };
         let index = self
-            .0
+            .entries
             .iter()
             .find(|(_, entry)| claim(entry))
             .map(|(index, _)| index)
             .unwrap_or_else(|| {
-                self.0.push(Entry {
+                self.entries.push(Entry {
                     handle: AtomicUsize::new(ENDING),
                     is_primary: AtomicBool::new(false),
                     card,
                 })
             });
-        self.0[index]
+        self.entries[index]
             .is_primary
             .store(origin == Origin::Primary, Relaxed);
-        self.0[index].handle.store(handle, Release);
-        ContextId(index as u32)
+        self.entries[index].handle.store(handle, Release);
+        ContextId::new(index, card)
     }
 }
 

@@ -178,7 +178,7 @@ impl Reservation<'_> {
     #[inline(always)]
     pub(super) fn keep(mut self) -> u64 {
         self.retract();
-        std::mem::take(&mut self.word)
+        std::mem::ManuallyDrop::new(self).word
     }
 
     /// Takes over the bytes of another reservation on the same account.

@@ -11,7 +11,7 @@ use crate::report;
 const INDEX_BITS: u32 = 8;
 
 impl Account<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_growth(&self) {
         if let Some(card) = self.card
             && self.share.cached_total() > self.ledger().recent_peak(card)

@@ -63,7 +63,7 @@ impl<C: Counter> Share<'_, C> {
     }
 
     /// Reserves on the word of the total alone. A refusal here is not final.
-    #[inline]
+    #[inline(always)]
     pub fn reserve_quickly(&self, bytes: u64, ceilings: Ceilings) -> bool {
         let admit = |total: u64| within(ceilings.group, total & MAX_BYTES, bytes);
         // Looking first keeps a doomed request from ever standing in the way of one that fits.
