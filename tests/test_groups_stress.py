@@ -10,7 +10,8 @@ from support.groups import assert_room, background, fixture, groups, only_group,
 
 def test_racers_never_pass_the_limit_while_they_are_killed_and_stopped(bench):
     limit = 512 * MIB
-    bench.configure(group="race", limit=limit, log="error")
+    # Amid this traffic a measured overhead is exact only after its member's next call.
+    bench.configure(group="race", limit=limit, overhead=0, log="error")
     environment = bench.environment(preload=True)
     with background(bench, fixture(bench, "race"), 32, 1000, 1, env=environment) as race:
         figures = json.loads(race.stdout.readline())

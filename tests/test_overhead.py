@@ -1,9 +1,12 @@
 """Contexts, modules and what the driver takes by itself, with and without NVML's help."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import GIB, MIB, OUT_OF_MEMORY, wait_until
+from support.compile import FIXTURES, compile_library
 from support.program import OUT
 
 LIMIT, CONTEXT, MODULE = 4 * GIB, 300 * MIB, 40 * MIB
@@ -13,6 +16,10 @@ any_nvml = pytest.mark.parametrize("pids", ["own", "shifted", "none"])
 @pytest.fixture
 def card(bench):
     return bench.configure(sim_context=CONTEXT, sim_module=MODULE, sim_desktop="1500MiB")
+
+
+def wait_for_its_context_to_begin(program):
+    wait_until(lambda: "nanosleep" in Path(f"/proc/{program.process.pid}/wchan").read_text())
 
 
 def launch(program):
@@ -69,12 +76,32 @@ def test_a_neighbour_does_not_inflate_a_context(card, pids, taken, leaves):
     program.ok("cuDeviceTotalMem_v2", OUT, 0)
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(program.use)
-        wait_until(lambda: "nanosleep" in open(f"/proc/{program.process.pid}/wchan").read())  # noqa: SIM115
+        wait_for_its_context_to_begin(program)
         neighbour.alloc(taken)
         starting.result()
     if leaves:
         neighbour.finish()
     assert program.used() == CONTEXT
+
+
+@any_nvml
+def test_a_members_block_in_flight_does_not_inflate_a_context(card, pids):
+    card.configure(sim_nvml_pids=pids, limit=LIMIT, group="pair")
+    driver = card.card_libraries / "libcuda.so.1"
+    source = FIXTURES / "groups/linger.c"
+    linger = compile_library("liblinger.so", source, "-Wl,--no-as-needed", driver)
+    fellow = card.start(env=card.environment(LD_PRELOAD=f"{card.library} {linger}")).use()
+    program = card.start(env=card.environment(preload=True, sim_context_ms=1500))
+    program.ok("cuInit", 0)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(program.use)
+        wait_for_its_context_to_begin(program)
+        allocating = pool.submit(fellow.alloc, 200 * MIB)
+        starting.result()
+        wait_until(lambda: ") T " in Path(f"/proc/{fellow.process.pid}/stat").read_text())
+        fellow.process.send_signal(signal.SIGCONT)
+        allocating.result()
+    assert program.used() == card.judge.figure("used") == 2 * CONTEXT + 200 * MIB
 
 
 @any_nvml

@@ -36,7 +36,7 @@ pub(super) struct Overhead {
     contexts: FxHashMap<Owner, u64>,
     /// The cost of each module, library or raised limit, and the context that it was loaded in.
     loads: FxHashMap<usize, (u64, CUcontext)>,
-    /// Other members were starting contexts while ours was measured.
+    /// Other members were starting contexts, or allocating, while ours was measured.
     crowded: bool,
     /// A context has come or gone since the last check at a quiet moment. Our other threads'
     /// blocks may have been measured as its cost.
@@ -134,6 +134,7 @@ impl Process {
             ledger.context_events(card.id),
             ledger.contexts_starting(card.id) > 0,
         );
+        let (fellows_held, fellows_used) = card.account.held_by_fellows();
         let before = self.unexplained(card);
         card.account.while_starting_context(|| {
             let handle = make().inspect_err(|code| self.load_failed(card, *code))?;
@@ -141,11 +142,14 @@ impl Process {
             let has_figure = || self.own_figure(card).is_some();
             let bytes = fixed
                 .unwrap_or_else(|| self.measure_context(card, before, !crowded && !has_figure()));
+            // A block that the driver has granted, and its member not yet recorded, looks like ours.
+            let fellows_were_busy = fellows_held != fellows_used
+                || card.account.held_by_fellows() != (fellows_held, fellows_used);
             let mut overhead = lock(&card.overhead);
             overhead
                 .contexts
                 .insert(handle.filter(|_| origin == Origin::Created), bytes);
-            overhead.crowded |= crowded;
+            overhead.crowded |= crowded || fellows_were_busy;
             Outcome::Ok(())
         })?;
         self.contexts_changed(card);
@@ -257,11 +261,15 @@ impl Process {
 
     /// A number that stays the same for as long as the books do; none while a call is in flight.
     fn quiet_moment(&self, card: &Card) -> Option<u64> {
-        self.refresh_pools();
+        let nothing_is_reserved = || card.account.held() == card.account.by_kind().sum();
+        // Reading a pool would charge again what a request in flight has reserved for it.
+        if nothing_is_reserved() {
+            self.refresh_every_pool(card);
+        }
         let books = self.books();
         let is_quiet = self.unsettled.load(SeqCst) == 0
             && self.page_gate.is_empty(&books.small_calls)
-            && card.account.held() == card.account.by_kind().sum();
+            && nothing_is_reserved();
         is_quiet.then(|| books.tally.changes())
     }
 
@@ -279,12 +287,16 @@ impl Process {
             .then(|| self.unexplained(card))
             .flatten();
         let kinds = card.account.by_kind();
-        let is_quiet = moment.is_some() && self.quiet_moment(card) == moment;
+        // NVML leaves managed memory out.
+        let blocks = kinds.sum() - kinds.of(Kind::Overhead) - kinds.of(Kind::Managed);
+        // Another thread can make a pool shrink and grow back unseen, so news must be read twice.
+        let is_news =
+            figure.is_some_and(|figure| figure.saturating_sub(blocks) != kinds.of(Kind::Overhead));
+        let is_still = || moment.is_some() && self.quiet_moment(card) == moment;
+        let is_quiet = is_still() && (!is_news || (self.own_figure(card) == figure && is_still()));
 
         let mut overhead = lock(&card.overhead);
         overhead.is_unconfirmed &= is_auto && !is_quiet;
-        // NVML leaves managed memory out.
-        let blocks = kinds.sum() - kinds.of(Kind::Overhead) - kinds.of(Kind::Managed);
         let bytes = match figure {
             Some(figure) if is_quiet => {
                 overhead.has_own_figure = true;

@@ -372,6 +372,13 @@ impl Process {
         }
     }
 
+    /// Those with no idle bytes too: a call in flight may have moved any of them.
+    pub(super) fn refresh_every_pool(&self, card: &Card) {
+        for pool in self.pools.on(card) {
+            self.refresh_pool(pool, None);
+        }
+    }
+
     pub(super) fn trim_pool(&self, pool: &Pool) {
         let reserve = pool.reserve.lock();
         if pool.handle() != DEAD {

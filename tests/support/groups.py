@@ -33,7 +33,7 @@ def only_group(bench):
 def used(bench):
     """The only group's use of its only device, which must be what the card itself counts."""
     (device,) = only_group(bench)["devices"]
-    assert device["used"] == bench.judge.figure("used")
+    assert device["used"] == bench.judge.figure("used"), device["used_by_kind"]
     return device["used"]
 
 

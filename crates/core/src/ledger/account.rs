@@ -57,6 +57,17 @@ impl<'a> Account<'a> {
         self.sum(|holding| holding.held.0.read())
     }
 
+    /// What the other members hold, with their calls in flight and without.
+    pub fn held_by_fellows(&self) -> (u64, u64) {
+        let of_fellows = |figure: fn(&Holding) -> u64| {
+            self.sum(|holding| u64::from(!std::ptr::eq(holding, self.holding)) * figure(holding))
+        };
+        (
+            of_fellows(|holding| holding.held.get()),
+            of_fellows(|holding| ByKind::load(&holding.kinds).sum()),
+        )
+    }
+
     /// What this member holds, calls in flight included.
     #[inline]
     pub fn held(&self) -> u64 {
