@@ -41,9 +41,9 @@ impl Process {
         };
         let mut books = self.books();
         let address = books.make_up_address(card, context, size);
-        books.insert(&self.contexts, address, block, Some(reserved));
+        books.insert(&self.cards, address, block, Some(reserved));
         if let Some(stale) = books.arrays.insert(handle, address) {
-            books.forget(&self.contexts, stale);
+            books.forget(&self.cards, stale);
         }
         drop(books);
         self.granted(size);

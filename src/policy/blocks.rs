@@ -156,7 +156,7 @@ impl Process {
             reserved.absorb(more);
             books = self.books();
         }
-        let stale = books.insert(&self.contexts, pointer, block, Some(reserved));
+        let stale = books.insert(&self.cards, pointer, block, Some(reserved));
         if let Some(passage) = passage {
             passage.leave_with(&mut books.small_calls);
         }
@@ -176,7 +176,7 @@ impl Process {
     ) -> Outcome {
         // Off the record first: the address may be handed out again before the call returns.
         let removed = loop {
-            let taken = self.books().take(&self.contexts, &self.page_gate, pointer);
+            let taken = self.books().take(&self.cards, &self.page_gate, pointer);
             match taken {
                 Ok(removed) => break removed,
                 Err(GateIsShut) => self.page_gate.wait_until_open(),
@@ -194,7 +194,7 @@ impl Process {
         if let Some(passage) = passage {
             bytes = self
                 .books()
-                .leave_page(&self.contexts, pointer, block, passage);
+                .leave_page(&self.cards, pointer, block, passage);
         }
         if let Err(code) = outcome {
             self.put_back(pointer, block.into(), bytes);
@@ -211,7 +211,7 @@ impl Process {
     #[cold]
     fn put_back(&self, pointer: CUdeviceptr, block: Packed, bytes: Option<Reservation<'static>>) {
         self.books()
-            .insert(&self.contexts, pointer, block.into(), bytes);
+            .insert(&self.cards, pointer, block.into(), bytes);
     }
 
     #[cold]

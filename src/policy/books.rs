@@ -6,8 +6,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use vramcap_core::ledger::{Kind, NameId, Reservation, Tally};
 
-use super::card::Card;
-use super::contexts::{ContextId, Contexts};
+use super::card::{Card, Cards};
+use super::contexts::ContextId;
 use super::handles::Handles;
 use super::page_gate::{InnerCount, PageGate, Passage};
 use super::pools::PoolId;
@@ -179,7 +179,7 @@ impl Books {
     #[inline(always)]
     pub fn insert(
         &mut self,
-        contexts: &Contexts,
+        cards: &Cards,
         pointer: CUdeviceptr,
         block: Block,
         reserved: Option<Reservation<'static>>,
@@ -191,7 +191,7 @@ impl Books {
             mut library,
         } = block
         {
-            let card = contexts.card(context);
+            let card = context.card(cards);
             let mut cost = card.round_to_pages(size);
             if let Some(page) = shared_page(card, pointer, size) {
                 let page = self.pages.entry(page).or_insert(Page {
@@ -210,7 +210,7 @@ impl Books {
             }
         }
         let stale = self.blocks.insert(pointer, block.into())?;
-        self.discharge_stale(contexts, pointer, stale);
+        self.discharge_stale(cards, pointer, stale);
         Some(stale.into())
     }
 
@@ -218,27 +218,21 @@ impl Books {
     #[inline(always)]
     pub fn take<'a>(
         &mut self,
-        contexts: &Contexts,
+        cards: &Cards,
         gate: &'a PageGate,
         pointer: CUdeviceptr,
     ) -> Result<Option<Removed<'a>>, GateIsShut> {
         let Some(block) = self.blocks.remove(&pointer).map(Block::from) else {
             return Ok(None);
         };
-        let is_small = matches!(block, Block::Owned { size, context, .. } if contexts.card(context).is_small(size));
-        let passage = if is_small {
-            gate.enter_with(&mut self.small_calls)
+        let is_small = matches!(block, Block::Owned { size, context, .. } if context.card(cards).is_small(size));
+        let (bytes, passage) = if !is_small {
+            (self.discharge(cards, pointer, block), None)
+        } else if let Some(passage) = gate.enter_with(&mut self.small_calls) {
+            (None, Some(passage))
         } else {
-            None
-        };
-        if is_small && passage.is_none() {
             self.blocks.insert(pointer, block.into());
             return Err(GateIsShut);
-        }
-        let bytes = if is_small {
-            None
-        } else {
-            self.discharge(contexts, pointer, block)
         };
         Ok(Some(Removed {
             block,
@@ -252,31 +246,31 @@ impl Books {
     #[inline(always)]
     pub fn leave_page(
         &mut self,
-        contexts: &Contexts,
+        cards: &Cards,
         pointer: CUdeviceptr,
         block: Block,
         passage: Passage<'_>,
     ) -> Option<Reservation<'static>> {
         passage.leave_with(&mut self.small_calls);
-        self.discharge(contexts, pointer, block)
+        self.discharge(cards, pointer, block)
     }
 
     /// Credits a block that went without our seeing it.
-    pub fn forget(&mut self, contexts: &Contexts, pointer: CUdeviceptr) {
+    pub fn forget(&mut self, cards: &Cards, pointer: CUdeviceptr) {
         if let Some(block) = self.blocks.remove(&pointer) {
-            self.discharge_stale(contexts, pointer, block);
+            self.discharge_stale(cards, pointer, block);
         }
     }
 
     #[cold]
-    fn discharge_stale(&mut self, contexts: &Contexts, pointer: CUdeviceptr, block: Packed) {
-        drop(self.discharge(contexts, pointer, block.into()));
+    fn discharge_stale(&mut self, cards: &Cards, pointer: CUdeviceptr, block: Packed) {
+        drop(self.discharge(cards, pointer, block.into()));
     }
 
     #[inline(always)]
     fn discharge(
         &mut self,
-        contexts: &Contexts,
+        cards: &Cards,
         pointer: CUdeviceptr,
         block: Block,
     ) -> Option<Reservation<'static>> {
@@ -289,7 +283,7 @@ impl Books {
         else {
             return None;
         };
-        let card = contexts.card(context);
+        let card = context.card(cards);
         let Some(page) = shared_page(card, pointer, size) else {
             return Some(self.tally.withdraw(
                 &card.account,
@@ -306,7 +300,7 @@ impl Books {
             .filled
             .saturating_sub(size.next_multiple_of(ALIGNMENT));
         let page = (page.get().filled == 0).then(|| page.remove())?;
-        let card = contexts.card(page.context);
+        let card = page.context.card(cards);
         Some(
             self.tally
                 .withdraw(&card.account, card.page(), page.kind, NameId::UNKNOWN),
@@ -314,11 +308,11 @@ impl Books {
     }
 
     /// Credits all that ended with these contexts.
-    pub fn forget_contexts(&mut self, contexts: &Contexts, ended: &[ContextId]) {
+    pub fn forget_contexts(&mut self, cards: &Cards, ended: &[ContextId]) {
         let is_gone = |_: &CUdeviceptr, block: &mut Packed| matches!((*block).into(), Block::Owned { context, .. } if ended.contains(&context));
         let gone: Vec<_> = self.blocks.extract_if(is_gone).collect();
         for (pointer, block) in gone {
-            self.discharge_stale(contexts, pointer, block);
+            self.discharge_stale(cards, pointer, block);
         }
         self.arrays
             .retain(|_, address| self.blocks.contains_key(address));

@@ -75,10 +75,10 @@ impl Cards {
             .collect()
     }
 
-    /// `id` is that of one of this process's cards.
+    /// `index` is that of the id of one of this process's cards.
     #[inline]
-    pub fn get(&self, id: CardId) -> &'static Card {
-        self.by_id[id.index()].wait()
+    pub fn at(&self, index: usize) -> &'static Card {
+        self.by_id[index].wait()
     }
 }
 

@@ -1,13 +1,12 @@
 //! Contexts: which card each is on, and what ends with it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use vramcap_core::ledger::layout::MAX_CARDS;
 
 use super::Process;
-use super::card::Card;
+use super::card::{Card, Cards};
 use crate::driver::abi::*;
 use crate::driver::{Outcome, context};
 
@@ -23,6 +22,11 @@ impl ContextId {
     #[inline]
     fn new(entry: usize, card: &Card) -> Self {
         Self((entry * MAX_CARDS + card.id.index()) as u32)
+    }
+
+    #[inline]
+    pub fn card(self, cards: &Cards) -> &'static Card {
+        cards.at(self.0 as usize % MAX_CARDS)
     }
 }
 
@@ -41,20 +45,12 @@ struct Entry {
 
 /// Read with no lock. An entry is used again, for the same card, once its context has ended.
 #[derive(Default)]
-pub(super) struct Contexts {
-    entries: boxcar::Vec<Entry>,
-    cards: [OnceLock<&'static Card>; MAX_CARDS],
-}
+pub(super) struct Contexts(boxcar::Vec<Entry>);
 
 impl Contexts {
     #[inline]
     fn entry(&self, id: ContextId) -> &Entry {
-        &self.entries[id.0 as usize / MAX_CARDS]
-    }
-
-    #[inline]
-    pub fn card(&self, id: ContextId) -> &'static Card {
-        self.cards[id.0 as usize % MAX_CARDS].wait()
+        &self.0[id.0 as usize / MAX_CARDS]
     }
 
     pub fn handle(&self, id: ContextId) -> Option<CUcontext> {
@@ -70,7 +66,7 @@ impl Contexts {
             let handle = entry.handle.load(Acquire);
             handle > ENDING && test(handle, entry)
         };
-        self.entries
+        self.0
             .iter()
             .filter(move |(_, entry)| is_match(entry))
             .map(|(index, entry)| ContextId::new(index, entry.card))
@@ -87,7 +83,6 @@ impl Contexts {
     }
 
     fn add(&self, handle: CUcontext, card: &'static Card, origin: Origin) -> ContextId {
-        self.cards[card.id.index()].get_or_init(|| card);
         let claim = |entry: &Entry| {
             entry.card.id == card.id
                 && entry
@@ -96,21 +91,21 @@ impl Contexts {
                     .is_ok()
         };
         let index = self
-            .entries
+            .0
             .iter()
             .find(|(_, entry)| claim(entry))
             .map(|(index, _)| index)
             .unwrap_or_else(|| {
-                self.entries.push(Entry {
+                self.0.push(Entry {
                     handle: AtomicUsize::new(ENDING),
                     is_primary: AtomicBool::new(false),
                     card,
                 })
             });
-        self.entries[index]
+        self.0[index]
             .is_primary
             .store(origin == Origin::Primary, Relaxed);
-        self.entries[index].handle.store(handle, Release);
+        self.0[index].handle.store(handle, Release);
         ContextId::new(index, card)
     }
 }
@@ -119,7 +114,7 @@ impl Process {
     #[inline(always)]
     pub(super) fn current_context(&self) -> Outcome<Option<(ContextId, &'static Card)>> {
         match context::current().and_then(|handle| self.contexts.find(handle)) {
-            Some(id) => Ok(Some((id, self.contexts.card(id)))),
+            Some(id) => Ok(Some((id, id.card(&self.cards)))),
             None => self.find_current_context(),
         }
     }
@@ -154,7 +149,7 @@ impl Process {
     #[inline]
     pub(super) fn context(&self, handle: CUcontext) -> Outcome<Option<(ContextId, &'static Card)>> {
         match self.contexts.find(handle) {
-            Some(id) => Ok(Some((id, self.contexts.card(id)))),
+            Some(id) => Ok(Some((id, id.card(&self.cards)))),
             None => self.adopt_context(handle),
         }
     }
@@ -203,7 +198,7 @@ impl Process {
             return call().map(drop);
         };
         if self.end_contexts(|found, _| found == handle, call)? {
-            self.discharge_context(self.contexts.card(id), Some(handle));
+            self.discharge_context(id.card(&self.cards), Some(handle));
         }
         Ok(())
     }
@@ -260,7 +255,7 @@ impl Process {
         let ended = self.settling(|| {
             let ended = call();
             if ended == Ok(true) && !ids.is_empty() {
-                self.books().forget_contexts(contexts, &ids);
+                self.books().forget_contexts(&self.cards, &ids);
                 self.forget_frees_in(&ids);
                 self.forget_spills_in(&ids);
             }

@@ -209,9 +209,10 @@ impl Process {
     }
 
     fn contexts_changed(&self, card: &'static Card) {
-        lock(&card.overhead).is_unconfirmed = true;
-        card.account
-            .set_contexts(lock(&card.overhead).contexts.len());
+        let mut overhead = lock(&card.overhead);
+        overhead.is_unconfirmed = true;
+        card.account.set_contexts(overhead.contexts.len());
+        drop(overhead);
         self.collect_returned_memory();
         self.check_overhead(card);
     }

@@ -306,12 +306,9 @@ impl Process {
             self.trim_pool(pool);
             return Err(Denial::Ours);
         }
-        let stale = self.books().insert(
-            &self.contexts,
-            pointer,
-            Block::Pooled { size, pool: id },
-            None,
-        );
+        let stale =
+            self.books()
+                .insert(&self.cards, pointer, Block::Pooled { size, pool: id }, None);
         self.forget_if_pooled(stale);
         Ok(())
     }

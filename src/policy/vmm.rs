@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use vramcap_core::ledger::{Kind, Reservation};
 
+use super::books::Books;
 use super::card::Card;
 use super::handles::{Allocation, Hold, SpilledHandle};
 use super::refusal::Denial;
@@ -106,25 +107,38 @@ impl Process {
         self.let_go(stale);
     }
 
+    /// The charge for an allocation that has ended, if it lay on a card.
+    #[inline(always)]
+    fn withdraw_handle(
+        &self,
+        books: &mut Books,
+        ended: Option<&Allocation>,
+    ) -> Option<(&'static Card, Reservation<'static>)> {
+        let Allocation::OnCard {
+            card,
+            library,
+            size,
+            ..
+        } = *ended?
+        else {
+            return None;
+        };
+        let card = self.cards.at(card.index());
+        Some((
+            card,
+            books
+                .tally
+                .withdraw(&card.account, size, Kind::Vmm, library),
+        ))
+    }
+
     /// Credits each allocation for which that was the last hold.
     #[inline]
     fn let_go(&self, holds: impl IntoIterator<Item = Hold>) {
         for hold in holds {
             let mut books = self.books();
             let ended = books.handles.let_go(hold);
-            if let Some(Allocation::OnCard {
-                card,
-                library,
-                size,
-                ..
-            }) = ended
-            {
-                drop(
-                    books
-                        .tally
-                        .withdraw(&self.cards.get(card).account, size, Kind::Vmm, library),
-                );
-            }
+            drop(self.withdraw_handle(&mut books, ended.as_ref()));
             // Before `ended`: a split takes the books as it goes.
             drop(books);
         }
@@ -152,19 +166,10 @@ impl Process {
                 result
             });
         }
-        let Some(Allocation::OnCard {
-            card,
-            library,
-            size,
-            ..
-        }) = books.handles.let_go(hold)
-        else {
-            return Err(CUDA_ERROR_UNKNOWN);
-        };
-        let card = self.cards.get(card);
-        let bytes = books
-            .tally
-            .withdraw(&card.account, size, Kind::Vmm, library);
+        let ended = books.handles.let_go(hold);
+        let (card, bytes) = self
+            .withdraw_handle(&mut books, ended.as_ref())
+            .ok_or(CUDA_ERROR_UNKNOWN)?;
         drop(books);
         call().inspect_err(|_| self.record_handle(card, handle, bytes))
     }
@@ -175,15 +180,16 @@ impl Process {
         address: CUdeviceptr,
         call: impl Fn() -> Outcome<MemoryHandle>,
     ) -> Outcome<Granted<MemoryHandle>> {
-        let hold = self.books().handles.hold_mapped(address);
-        let Some(hold) = hold else {
+        let mut books = self.books();
+        let Some(hold) = books.handles.hold_mapped(address) else {
+            drop(books);
             return call().map(|_| Granted::ByDriver);
         };
-        let spilled = self
-            .books()
+        let spilled = books
             .handles
             .spilled(&hold)
             .map(|spilled| spilled.split.handle());
+        drop(books);
         match spilled.map_or_else(call, Ok) {
             Ok(handle) => {
                 self.add_reference(handle, hold);

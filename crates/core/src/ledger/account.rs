@@ -60,7 +60,13 @@ impl<'a> Account<'a> {
     /// What the other members hold, with their calls in flight and without.
     pub fn held_by_fellows(&self) -> (u64, u64) {
         let of_fellows = |figure: fn(&Holding) -> u64| {
-            self.sum(|holding| u64::from(!std::ptr::eq(holding, self.holding)) * figure(holding))
+            self.sum(|holding| {
+                if std::ptr::eq(holding, self.holding) {
+                    0
+                } else {
+                    figure(holding)
+                }
+            })
         };
         (
             of_fellows(|holding| holding.held.get()),

@@ -85,6 +85,16 @@ impl<'a> Shortage<'a> {
             facts.push(format!("Contexts and modules alone took {overhead}."));
         }
         facts.extend(self.why_spill_did_not_help());
+        self.out_of_memory(cause, &reason, facts, steps)
+    }
+
+    fn out_of_memory(
+        &self,
+        cause: Cause,
+        reason: &str,
+        facts: Vec<String>,
+        steps: Vec<Step>,
+    ) -> Verdict {
         Verdict {
             cause,
             device: Some(self.device.index),
@@ -269,20 +279,13 @@ impl<'a> Shortage<'a> {
             let holder = format!("it held {} itself", Human(used));
             (Cause::Filled, holder, Step::setting(flags, text))
         };
-        Verdict {
-            cause,
-            device: Some(self.device.index),
-            headline: format!(
-                "Out of memory on GPU {}: {holder}, which left no room to load.",
-                self.device.index
-            ),
-            facts: vec![format!(
-                "{} with {} free; the driver refused, and does not say how much that takes.",
-                self.request(),
-                Human(free)
-            )],
-            steps: vec![step],
-        }
+        let fact = format!(
+            "{} with {} free; the driver refused, and does not say how much that takes.",
+            self.request(),
+            Human(free)
+        );
+        let reason = format!("{holder}, which left no room to load");
+        self.out_of_memory(cause, &reason, vec![fact], vec![step])
     }
 
     fn pinned_host(&self) -> Verdict {
