@@ -36,7 +36,7 @@ def test_every_row_is_measured_with_the_cap_in_force(bench, tmp_path):
 
 
 def test_a_library_that_caps_nothing_is_not_measured():
-    inert = compile_library("libinert.so", ROOT / "bench/idle.c")
+    inert = compile_library("libinert.so", ROOT / "tests/bench/idle.c")
     done = run_bench("--library", inert, "--only", "^plain 2 MiB$")
     assert done.returncode == 1
     assert "vramcap: the limit was not in force" in done.stderr
@@ -44,7 +44,7 @@ def test_a_library_that_caps_nothing_is_not_measured():
 
 
 def test_a_rival_that_fails_loses_its_figure_and_the_run_goes_on(bench):
-    inert = compile_library("libinert.so", ROOT / "bench/idle.c")
+    inert = compile_library("libinert.so", ROOT / "tests/bench/idle.c")
     done = run_bench("--library", bench.library, "--hami", inert, "--only", "^plain 2 MiB$")
     assert done.returncode == 0 and "bench: HAMi-core: " in done.stderr
     assert "| failed |" in done.stdout

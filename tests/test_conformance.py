@@ -9,7 +9,7 @@ import pytest
 from support import DEPS, EXAMPLES, ROOT, VRAMCAP
 from support.compile import FIXTURES, compile_program, cuda_headers, link_driver
 
-SUITE = ROOT / "conformance"
+SUITE = ROOT / "tests/conformance"
 RECORDS = sorted((SUITE / "records").glob("*.json"))
 SIMULATED_RECORD = SUITE / "records/simulated.json"
 RUNTIME_PROGRAM = SUITE / "checks/runtime.cu"
@@ -94,9 +94,9 @@ def test_the_dry_run_goes_through_every_framework_case(bench):
 )
 def test_the_dry_run_catches_a_typo(bench, right, wrong, case):
     copy = bench.folder / "copy"
-    for folder in ("conformance", "scripts"):
+    for folder in ("tests/conformance", "scripts"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    jobs = copy / "conformance/checks/framework_jobs.py"
+    jobs = copy / "tests/conformance/checks/framework_jobs.py"
     jobs.write_text(jobs.read_text().replace(right, wrong))
     run = gpu_check(bench, "--dry-run", case, root=copy)
     assert run.returncode == 1 and wrong.strip('[]()"').split("=")[0] in run.stdout
@@ -142,7 +142,7 @@ def test_a_child_that_hangs_costs_only_its_own_case(bench):
 def test_managed_memory_is_never_oversubscribed(bench):
     program = bench.start()
     assert program.python(
-        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        f"import sys; sys.path.insert(0, {str(SUITE.parent)!r})\n"
         "from conformance.cuda import Cuda\n"
         "card = Cuda()\n"
         "try: card.alloc_managed(card.free_bytes() + 1)\n"

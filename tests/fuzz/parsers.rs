@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../crates/core/tests/parsers/checks.rs"]
+#[path = "../../crates/core/tests/parsers/checks.rs"]
 mod checks;
 
 use std::sync::OnceLock;

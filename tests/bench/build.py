@@ -33,6 +33,6 @@ def compile_parts(folder: Path) -> None:
 def release_library() -> Path:
     command = ["cargo", "build", "--locked", "--release", "--lib", "--no-default-features"]
     command.append("--message-format=json-render-diagnostics")
-    messages = subprocess.check_output(command, cwd=SOURCES.parent, text=True).splitlines()
+    messages = subprocess.check_output(command, cwd=SOURCES.parents[1], text=True).splitlines()
     files = [Path(name) for line in messages for name in json.loads(line).get("filenames", [])]
     return next(file for file in files if file.name == "libvramcap.so")

@@ -16,7 +16,7 @@ from .checks.judge import NEEDED_FREE
 from .cuda import MIB
 from .machine import Machine, clean_environment
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SUITE_SECONDS = 450
 CASES = experiments.CASES + checks.CASES
 
