@@ -16,7 +16,7 @@ use crate::launch::trial::{self, Capture, Outcome, parse_timeout};
 use crate::launch::{self, Job, Simulate, preloadable};
 use crate::say;
 use crate::verdict::Verdict;
-use crate::verdict::words::{Span, ending};
+use crate::verdict::text::{Span, ending};
 
 const LINES_OF_A_FAILURE: usize = 15;
 

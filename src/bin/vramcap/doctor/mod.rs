@@ -1,6 +1,6 @@
 //! Finds out by trying what holds on this machine.
 
-mod lab;
+mod experiments;
 mod probe;
 pub mod text;
 
@@ -18,8 +18,8 @@ use vramcap_core::{group, host_memory};
 
 use crate::launch::Simulate;
 use crate::verdict::HEADROOM;
-use crate::verdict::words::OUT_OF_MEMORY;
-use lab::{Answer, Lab};
+use crate::verdict::text::OUT_OF_MEMORY;
+use experiments::{Answer, Experiments};
 pub use probe::Probe;
 use probe::{CAP, Card, Route, RouteAnswer, SpillKind, Survey};
 
@@ -104,15 +104,15 @@ impl Findings {
         let settings = settings.ok();
         found.settings = settings.iter().flat_map(in_force).collect();
         let state_dir = settings.as_ref().map(|settings| settings.state_dir.clone());
-        let lab = Lab::new(
+        let experiments = Experiments::new(
             simulate,
             state_dir.unwrap_or_else(group::default_state_dir),
             timeout,
         );
-        match lab.without_preload::<Survey>(&["survey"])? {
+        match experiments.without_preload::<Survey>(&["survey"])? {
             Err(why) => found.problems.push(format!("No usable GPU: {why}")),
             Ok(survey) => {
-                if let Err(error) = found.examine(&lab, survey, settings.as_ref()) {
+                if let Err(error) = found.examine(&experiments, survey, settings.as_ref()) {
                     found.problems.push(format!("{error:#}"));
                 }
             }
@@ -120,7 +120,12 @@ impl Findings {
         Ok(found)
     }
 
-    fn examine(&mut self, lab: &Lab, survey: Survey, settings: Option<&Settings>) -> Result<()> {
+    fn examine(
+        &mut self,
+        experiments: &Experiments,
+        survey: Survey,
+        settings: Option<&Settings>,
+    ) -> Result<()> {
         self.driver = Some(Driver {
             library: survey.library,
             version: survey.version,
@@ -131,7 +136,7 @@ impl Findings {
         let describe = |card| Device::of(card, survey.wsl, settings);
         self.devices = survey.cards.into_iter().map(describe).collect();
         for (ordinal, device) in self.devices.iter_mut().enumerate() {
-            match lab.under(&[], &["context", &ordinal.to_string()])? {
+            match experiments.under(&[], &["context", &ordinal.to_string()])? {
                 (Ok(()), report) => device.per_process_figure = Some(has_own_figure(&report)),
                 (Err(why), _) => {
                     let index = device.card.index;
@@ -145,13 +150,13 @@ impl Findings {
             return Ok(());
         };
         let most = spill_to_try(&first.card, settings);
-        self.try_routes(lab)?;
-        self.try_spill(lab, most)
+        self.try_routes(experiments)?;
+        self.try_spill(experiments, most)
     }
 
-    fn try_routes(&mut self, lab: &Lab) -> Result<()> {
+    fn try_routes(&mut self, experiments: &Experiments) -> Result<()> {
         for &route in Route::value_variants() {
-            let (answer, report) = lab.under(&small_cap(), &["route", &names(route).0])?;
+            let (answer, report) = experiments.under(&small_cap(), &["route", &names(route).0])?;
             let (status, detail) = judge(answer, &report);
             if let (Status::Escapes | Status::Failed, Some(detail)) = (status, &detail) {
                 let route = names(route).1;
@@ -166,12 +171,12 @@ impl Findings {
         Ok(())
     }
 
-    fn try_spill(&mut self, lab: &Lab, most: u64) -> Result<()> {
+    fn try_spill(&mut self, experiments: &Experiments, most: u64) -> Result<()> {
         let mut settings = small_cap();
         settings.push((Key::Spill, Size::Bytes(most.max(CAP)).to_string()));
         for &kind in SpillKind::value_variants() {
             let probe = ["spill", &names(kind).0, &most.to_string()];
-            let (answer, report) = lab.under::<u64>(&settings, &probe)?;
+            let (answer, report) = experiments.under::<u64>(&settings, &probe)?;
             // A block that got past the cap was granted too, but not spilled.
             let spilled = report
                 .devices

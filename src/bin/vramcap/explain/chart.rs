@@ -7,7 +7,7 @@ use vramcap_core::report::{Device, Report};
 use vramcap_core::size::{Asked, Human};
 
 use super::html::Escaped;
-use crate::verdict::words::{Span, asker, counted};
+use crate::verdict::text::{Span, asker, counted};
 
 const WIDTH: f64 = 960.0;
 const HEIGHT: f64 = 270.0;

@@ -7,7 +7,7 @@ pub mod text;
 use vramcap_core::report::{Device, Holder, Report};
 use vramcap_core::size::{Asked, Human};
 
-use crate::verdict::words::{Span, asker, ending, refuser};
+use crate::verdict::text::{Span, asker, ending, refuser};
 
 const MOST_REFUSAL_ROWS: usize = 12;
 const MOST_PHASE_ROWS: usize = 20;

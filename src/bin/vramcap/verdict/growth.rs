@@ -4,7 +4,7 @@ use vramcap_core::ledger::Kind;
 use vramcap_core::report::{BytesByKind, Device, RefusalGroup, Sample};
 use vramcap_core::size::{Human, MIB};
 
-use super::words::Span;
+use super::text::Span;
 
 const LEAST_STEPS: usize = 6;
 const LEAST_RISE: u64 = 32 * MIB;

@@ -6,7 +6,7 @@ mod growth;
 mod outcome;
 mod remedies;
 mod shortage;
-pub mod words;
+pub mod text;
 
 use serde::Serialize;
 use vramcap_core::report::{Device, Exit, RefusalGroup, Report};
@@ -15,7 +15,7 @@ use vramcap_core::size::MIB;
 use growth::Growth;
 pub use remedies::HEADROOM;
 use shortage::Shortage;
-use words::Span;
+use text::Span;
 
 /// Taking this much more after a refusal shows that the program got past it.
 const PROGRESS: u64 = 64 * MIB;

@@ -4,7 +4,7 @@ use vramcap_core::report::{Device, Exit, Report};
 use vramcap_core::size::{Asked, Human};
 
 use super::growth::Growth;
-use super::words::{asker, counted, ending};
+use super::text::{asker, counted, ending};
 use super::{Cause, Step, Verdict, succeeded};
 
 pub fn without_shortage(report: &Report) -> Verdict {

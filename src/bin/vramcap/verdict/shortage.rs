@@ -5,7 +5,7 @@ use vramcap_core::report::{Device, RefusalGroup, Refuser, Report};
 use vramcap_core::size::{Asked, GIB, Human, MIB};
 
 use super::growth::Growth;
-use super::words::{OUT_OF_MEMORY, asker, refuser};
+use super::text::{OUT_OF_MEMORY, asker, refuser};
 use super::{Cause, Step, Verdict};
 
 const PAGE: u64 = 2 * MIB;

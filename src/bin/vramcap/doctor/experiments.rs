@@ -13,18 +13,18 @@ use vramcap_core::settings::{Key, Settings};
 
 use crate::launch::trial::{self, Capture, Outcome};
 use crate::launch::{self, Job, Simulate};
-use crate::verdict::words::{Span, ending};
+use crate::verdict::text::{Span, ending};
 
 /// A probe's answer, or what went wrong in it.
 pub type Answer<T> = Result<T, String>;
 
-pub struct Lab<'a> {
+pub struct Experiments<'a> {
     simulate: &'a Simulate,
     state_dir: PathBuf,
     timeout: Duration,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> Experiments<'a> {
     pub fn new(simulate: &'a Simulate, state_dir: PathBuf, timeout: Duration) -> Self {
         Self {
             simulate,
