@@ -6,10 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const PACKAGES: [&str; 4] = [
+#[path = "crates/sim/runtime/fronts.rs"]
+mod fronts;
+
+const PACKAGES: [&str; 5] = [
     "vramcap",
     "vramcap-sim-cuda",
     "vramcap-sim-nvml",
+    "vramcap-sim-runtime",
     "vramcap-sim-wsl",
 ];
 
@@ -45,12 +49,18 @@ fn main() {
     // The wheel takes the header and the preload from here.
     fs::copy(HEADER, out_dir.join("vramcap.h")).expect("OUT_DIR is writable");
     let built = build_libraries(&out_dir);
-    let mut contents = DefaultHasher::new();
+    let mut libraries = Vec::new();
     for package in PACKAGES {
         let name = format!("lib{}.so", package.replace('-', "_"));
-        let bytes = fs::read(built.join(&name)).expect("the inner build left its libraries");
-        contents.write(&bytes);
-        fs::write(out_dir.join(name), bytes).expect("OUT_DIR is writable");
+        libraries.push(out_dir.join(&name));
+        fs::copy(built.join(&name), out_dir.join(name))
+            .expect("the inner build left its libraries");
+    }
+    let runtime = out_dir.join("libvramcap_sim_runtime.so");
+    libraries.extend(fronts::link_all(&runtime, &out_dir));
+    let mut contents = DefaultHasher::new();
+    for library in libraries {
+        contents.write(&fs::read(library).expect("it was just written"));
     }
     println!("cargo::rustc-env=EMBEDDED_HASH={:016x}", contents.finish());
 }

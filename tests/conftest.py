@@ -41,7 +41,12 @@ class Bench:
     @cached_property
     def library(self):
         """The built libvramcap.so."""
-        return Path(self.installed("LD_PRELOAD", BASE_ENVIRONMENT))
+        return Path(self.installed("LD_PRELOAD", BASE_ENVIRONMENT).split(":")[0])
+
+    @cached_property
+    def runtime_libraries(self):
+        """The simulated runtime and cuBLAS, as a value for LD_PRELOAD."""
+        return self.installed("LD_PRELOAD", BASE_ENVIRONMENT).partition(":")[2]
 
     @cached_property
     def card_libraries(self):

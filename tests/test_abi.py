@@ -28,6 +28,10 @@ STARTS_AT = {
     "protected_bytes": "usedGpuCcProtectedMemory",
     "count": "numProcArrayEntries",
     "entries": "procArray",
+    "short_id": "busIdLegacy",
+    "ids": "pciDeviceId",
+    "subsystem": "pciSubSystemId",
+    "long_id": "busId",
 }
 UNUSED_TAIL = "rest"
 

@@ -343,7 +343,7 @@ def test_ipc_shows_the_exporters_bytes_at_no_charge(cu):
 
 def table():
     """Each export's name, with the number of its arguments."""
-    rows = re.findall(r"\[(cu.*?)\]\s*\((.*?)\)\s*=>", source("sim-api/src/table.rs"), re.DOTALL)
+    rows = re.findall(r"\[(cu.*?)\]\s*\((.*?)\)\s*=>", source("sim/api/src/table.rs"), re.DOTALL)
     return {name: args.count(":") for names, args in rows for name in re.findall(r"cu\w+", names)}
 
 
@@ -388,7 +388,7 @@ def test_signatures_and_layouts_match_nvidias_header():
     }
     for name, count in table().items():
         assert declared.get(name, declared.get(re.sub("_pt..$", "", name))) == count, name
-    layouts = re.findall(r'= "(\w+)", (\d+) \{', source("sim-api/src/layouts.rs"))
+    layouts = re.findall(r'= "(\w+)", (\d+) \{', source("sim/api/src/layouts.rs"))
     checks = [f'_Static_assert(sizeof({name}) == {size}, "{name}");' for name, size in layouts]
     assert checks
     program = "\n".join(["#include <cuda.h>", *checks])

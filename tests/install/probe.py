@@ -32,18 +32,26 @@ ok(driver.cuMemAlloc(3 * GIB))
 assert is_refused(2 * GIB)
 assert on_the_card() == 3 * GIB
 
+for major in (12, 13):
+    runtime = ctypes.CDLL(f"libcudart.so.{major}")
+    assert runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(2 * GIB)) == 2
+    assert (
+        ctypes.CDLL(f"libcublas.so.{major}").cublasCreate_v2(ctypes.byref(ctypes.c_void_p())) == 0
+    )
+
 # Nothing may come from the checkout or from Cargo's target folder.
 mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-ours = [Path(path) for path in mapped if path.endswith(("/libvramcap.so", "/libcuda.so.1"))]
-assert len(ours) == 2 and all(Path.home() in path.parents for path in ours), ours
+names = "/libvramcap.so", "/libcuda.so.1", "/libcudart-sim.so"
+ours = [Path(path) for path in mapped if path.endswith(names)]
+assert len(ours) == 3 and all(Path.home() in path.parents for path in ours), ours
 
 if sys.argv[1:] == ["--module"]:
     import vramcap
 
-    package = Path(vramcap.__file__).parent
+    package, preload = Path(vramcap.__file__).parent, Path(os.environ["LD_PRELOAD"].split(":")[0])
     assert Path.home() in package.parents and (package / "py.typed").is_file()
     assert (Path(vramcap.get_include()) / "vramcap.h").is_file()
-    assert (package / "libvramcap.so").read_bytes() == Path(os.environ["LD_PRELOAD"]).read_bytes()
+    assert (package / "libvramcap.so").read_bytes() == preload.read_bytes()
     assert vramcap.active() and vramcap.stats().used == 3 * GIB
     with vramcap.phase("probe"), vramcap.limit("3GiB"):
         assert is_refused(GIB)

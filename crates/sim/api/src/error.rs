@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 /// What a driver call comes to.
-pub type Result<T = ()> = std::result::Result<T, Error>;
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 macro_rules! errors {
     ($($variant:ident $code:literal $name:literal $text:literal,)*) => {

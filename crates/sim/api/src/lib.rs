@@ -9,6 +9,7 @@ mod table;
 pub use error::{Error, Result};
 pub use layouts::*;
 pub use pointers::{In, Out, Text};
+pub use table::is_per_thread;
 
 /// A device address (`CUdeviceptr`), or a host address passed by value.
 pub type Address = u64;

@@ -1,5 +1,6 @@
-//! Pointers that a C caller passes. They have no constructor, so each one arrives as an argument
-//! of an export, whose caller promises that it is null or valid for what the header says.
+//! Pointers that a C caller passes. Each arrives as an argument of an export, whose caller promises
+//! that it is null or valid for what the header says. The simulated runtime is such a caller too,
+//! and lends its locals for the length of one call.
 
 use std::ffi::{CStr, c_char};
 
@@ -10,6 +11,16 @@ use crate::{Error, Result};
 pub struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
+    /// What `call` writes to a local. It must not keep the pointer.
+    pub fn receive<E>(call: impl FnOnce(Self) -> Result<(), E>) -> Result<T, E>
+    where
+        T: Default,
+    {
+        let mut value = T::default();
+        call(Self(&raw mut value))?;
+        Ok(value)
+    }
+
     /// Fails on null, for calls that must find out before they change anything.
     pub fn require(&self) -> Result {
         if self.0.is_null() {
@@ -82,6 +93,11 @@ impl Out<u8> {
 pub struct In<T>(*const T);
 
 impl<T: Copy> In<T> {
+    /// Passes `value` to `call`, which must not keep the pointer.
+    pub fn lend<R>(value: &T, call: impl FnOnce(Self) -> R) -> R {
+        call(Self(value))
+    }
+
     /// Reads the input; null is an invalid value.
     pub fn get(&self) -> Result<T> {
         self.get_at(0)
@@ -107,6 +123,11 @@ impl<T: Copy> In<T> {
 pub struct Text(*const c_char);
 
 impl Text {
+    /// A string of our own.
+    pub fn of(text: &'static CStr) -> Self {
+        Self(text.as_ptr())
+    }
+
     /// The string; null and bad UTF-8 are invalid values.
     pub fn get(&self) -> Result<&str> {
         if self.0.is_null() {

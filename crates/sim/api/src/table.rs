@@ -100,6 +100,8 @@ macro_rules! with_exports {
             (stream: Handle, id: Out<u64>) => stream::id;
         [cuStreamGetFlags 5050, cuStreamGetFlags_ptsz 7000]
             (stream: Handle, flags: Out<u32>) => stream::flags;
+        [cuStreamGetPriority 5050, cuStreamGetPriority_ptsz 7000]
+            (stream: Handle, priority: Out<i32>) => stream::priority;
         [cuStreamQuery 2000, cuStreamQuery_ptsz 7000] (stream: Handle) => stream::query;
         [cuStreamSynchronize 2000, cuStreamSynchronize_ptsz 7000]
             (stream: Handle) => stream::synchronize;
@@ -109,6 +111,8 @@ macro_rules! with_exports {
         [cuEventDestroy 2000, cuEventDestroy_v2 4000] (event: Handle) => event::destroy;
         [cuEventRecord 2000, cuEventRecord_ptsz 7000]
             (event: Handle, stream: Handle) => event::record;
+        [cuEventRecordWithFlags 11010, cuEventRecordWithFlags_ptsz 11010]
+            (event: Handle, stream: Handle, flags: u32) => event::record_with_flags;
         [cuEventQuery 2000] (event: Handle) => event::query;
         [cuEventSynchronize 2000] (event: Handle) => event::synchronize;
         [cuEventElapsedTime 2000, cuEventElapsedTime_v2 12080]
@@ -121,6 +125,14 @@ macro_rules! with_exports {
             (stream: Handle, graph: Out<Handle>) => capture::end;
         [cuStreamIsCapturing 10000, cuStreamIsCapturing_ptsz 10000]
             (stream: Handle, status: Out<u32>) => capture::status;
+        [cuStreamGetCaptureInfo 10010, cuStreamGetCaptureInfo_ptsz 10010]
+            (stream: Handle, status: Out<u32>, id: Out<u64>) => capture::info;
+        [cuStreamGetCaptureInfo_v2 11030, cuStreamGetCaptureInfo_v2_ptsz 11030]
+            (stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
+             nodes: Out<Address>, count: Out<usize>) => capture::info_v2;
+        [cuStreamGetCaptureInfo_v3 12030, cuStreamGetCaptureInfo_v3_ptsz 12030]
+            (stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
+             nodes: Out<Address>, edges: Out<Address>, count: Out<usize>) => capture::info_v3;
         [cuThreadExchangeStreamCaptureMode 10010] (mode: Out<u32>) => capture::exchange_mode;
 
         [cuMemAlloc 2000] (address: Out<u32>, size: u32) => legacy::alloc;
@@ -280,6 +292,7 @@ macro_rules! with_exports {
         [cuGraphGetNodes 10000]
             (graph: Handle, nodes: Out<Handle>, count: Out<usize>) => graph::nodes;
         [cuGraphNodeGetType 10000] (node: Handle, kind: Out<u32>) => graph::node_type;
+        [cuGraphNodeSetParams 12020] (node: Handle, params: In<NodeParams>) => graph::set_params;
         [cuGraphMemAllocNodeGetParams 11040]
             (node: Handle, params: Out<AllocNodeParams>) => graph::alloc_params;
         [cuGraphMemFreeNodeGetParams 11040]
@@ -371,6 +384,9 @@ macro_rules! with_exports {
             (to: Address, value: u16, count: u64, stream: Handle) => copy::fill_queued;
         [cuMemsetD32Async 3020, cuMemsetD32Async_ptsz 7000]
             (to: Address, value: u32, count: u64, stream: Handle) => copy::fill_queued;
+        [cuStreamWriteValue32 8000, cuStreamWriteValue32_ptsz 8000,
+         cuStreamWriteValue32_v2 11070, cuStreamWriteValue32_v2_ptsz 11070]
+            (stream: Handle, to: Address, value: u32, flags: u32) => copy::write_value;
     }
     control {
         vramcapSimRead (card: i32, figure: Text) -> u64 => control::read;
@@ -381,4 +397,12 @@ macro_rules! with_exports {
         vramcapSimPrivateState () -> Address => control::private_state;
     }
     } };
+}
+
+/// Whether an export is the form of its function in which stream 0 is the calling thread's own.
+pub const fn is_per_thread(name: &str) -> bool {
+    matches!(
+        name.as_bytes(),
+        [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's']
+    )
 }

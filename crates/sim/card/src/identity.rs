@@ -2,6 +2,8 @@
 
 /// The product name of every simulated card.
 pub const CARD_NAME: &str = "vramcap simulated GPU";
+/// Major and minor.
+pub const COMPUTE_CAPABILITY: (i32, i32) = (8, 9);
 
 /// A card's UUID. The first byte tells cards apart, so that short prefixes do too.
 pub fn uuid(card: usize) -> [u8; 16] {

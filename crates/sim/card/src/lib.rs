@@ -11,7 +11,7 @@ mod settings;
 mod state;
 
 pub use cards::{Account, Cards, Holder, Member};
-pub use identity::{CARD_NAME, bus_id, uuid, uuid_text, visible_cards};
+pub use identity::{CARD_NAME, COMPUTE_CAPABILITY, bus_id, uuid, uuid_text, visible_cards};
 pub use once::RacyOnce;
 pub use settings::{HostSupport, MAX_CARDS, NvmlPids, Settings, complain};
 pub use state::State;

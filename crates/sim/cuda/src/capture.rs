@@ -258,6 +258,51 @@ pub fn status(d: &mut Driver, stream: Handle, status: Out<u32>) -> Result {
     )
 }
 
+/// The capture that `stream` is in, after its status and id have been written.
+fn describe(d: &mut Driver, stream: Handle, out: Out<u32>, id: Out<u64>) -> Result<Option<Handle>> {
+    status(d, stream, out)?;
+    let stream = d.stream(stream)?;
+    let capture = d.capture_of(stream);
+    Ok(capture.inspect(|&capture| id.offer(d.captures[capture].id)))
+}
+
+pub fn info(d: &mut Driver, stream: Handle, status: Out<u32>, id: Out<u64>) -> Result {
+    describe(d, stream, status, id).map(drop)
+}
+
+/// Edges are not kept, so the next node depends on none.
+pub fn info_v2(
+    d: &mut Driver,
+    stream: Handle,
+    status: Out<u32>,
+    id: Out<u64>,
+    graph: Out<Handle>,
+    nodes: Out<Address>,
+    count: Out<usize>,
+) -> Result {
+    if let Some(capture) = describe(d, stream, status, id)? {
+        graph.offer(d.captures[capture].graph);
+        nodes.offer(0);
+        count.offer(0);
+    }
+    Ok(())
+}
+
+#[expect(clippy::too_many_arguments, reason = "NVIDIA's signature")]
+pub fn info_v3(
+    d: &mut Driver,
+    stream: Handle,
+    status: Out<u32>,
+    id: Out<u64>,
+    graph: Out<Handle>,
+    nodes: Out<Address>,
+    edges: Out<Address>,
+    count: Out<usize>,
+) -> Result {
+    edges.offer(0);
+    info_v2(d, stream, status, id, graph, nodes, count)
+}
+
 pub fn exchange_mode(_: &mut Driver, mode: Out<u32>) -> Result {
     mode.set(CAPTURE_MODE.replace(Mode::parse(mode.get()?)?) as u32)
 }

@@ -274,3 +274,7 @@ pub fn fill_queued<T: Into<u32>>(
 ) -> Result {
     queue(d, filling(to, value, count)?, stream)
 }
+
+pub fn write_value(d: &mut Driver, stream: Handle, to: Address, value: u32, _flags: u32) -> Result {
+    fill_queued(d, to, value, 1, stream)
+}

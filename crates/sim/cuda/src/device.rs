@@ -1,7 +1,7 @@
 //! What a device says about itself.
 
 use vramcap_sim_api::{Error, Ordinal, Out, Result};
-use vramcap_sim_card::{Account, CARD_NAME};
+use vramcap_sim_card::{Account, CARD_NAME, COMPUTE_CAPABILITY};
 
 use crate::driver::Driver;
 
@@ -73,7 +73,11 @@ pub fn attribute(d: &mut Driver, value: Out<i32>, attribute: u32, device: Ordina
         4 => 64,                 // a block's depth
         5 | 11 => i32::MAX,      // a grid's width; the largest pitch
         6 | 7 => 65535,          // a grid's height and depth
-        8 | 81 | 97 => 48 << 10, // shared memory
+        8 => 48 << 10,           // shared memory of a block
+        97 => 99 << 10,          // and of one that opts in to more
+        81 => 100 << 10,         // and of a multiprocessor
+        106 => 24,               // blocks on a multiprocessor
+        95 => 1,                 // cooperative launches
         9 | 12 | 82 => 64 << 10, // constant memory; registers
         10 => 32,                // warp size
         13 | 36 => 2_000_000,    // clocks, in kHz
@@ -83,8 +87,8 @@ pub fn attribute(d: &mut Driver, value: Out<i32>, attribute: u32, device: Ordina
         37 => 192,             // memory bus width
         38 => 32 << 20,        // L2 cache
         39 => THREADS_PER_MULTIPROCESSOR,
-        75 => 8, // compute capability
-        76 => 9,
+        75 => COMPUTE_CAPABILITY.0,
+        76 => COMPUTE_CAPABILITY.1,
         15 | 31 | 40 | 78 => 1, // overlap, copy engines, stream priorities
         19 | 41 | 83 | 91 | 99 => 1, // mapped, unified, managed and registered memory
         102 | 103 | 115 | 119 => 1, // VMM and pools, and their export by descriptor

@@ -45,6 +45,15 @@ pub fn record(d: &mut Driver, event: Handle, stream: Handle) -> Result {
     Ok(())
 }
 
+/// The one flag asks a capture for an event node, and there are none here.
+pub fn record_with_flags(d: &mut Driver, event: Handle, stream: Handle, flags: u32) -> Result {
+    match flags {
+        0 => record(d, event, stream),
+        1 => Err(Error::NotSupported),
+        _ => Err(Error::InvalidValue),
+    }
+}
+
 /// The event's place in a capture that is still going on.
 fn ongoing(d: &Driver, event: Handle) -> Result<Option<Membership>> {
     Ok(d.events

@@ -15,13 +15,6 @@ pub struct Export {
     pub probe: &'static Probe,
 }
 
-pub const fn is_per_thread(name: &str) -> bool {
-    matches!(
-        name.as_bytes(),
-        [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's']
-    )
-}
-
 /// Each export has a probe of its own, so no two have the same code and none can be merged.
 macro_rules! export {
     ($kind:ident $name:ident ($($argument:ident: $type:ty),*) $handler:path) => {

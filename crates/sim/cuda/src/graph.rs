@@ -310,3 +310,12 @@ pub fn child(d: &mut Driver, node: Handle, graph: Out<Handle>) -> Result {
     };
     graph.set(*child)
 }
+
+/// The driver cannot change a memory node, and the other kinds' parameters are not kept here.
+pub fn set_params(d: &mut Driver, node: Handle, params: In<NodeParams>) -> Result {
+    let params = params.get()?;
+    match (d.nodes.get(node)?, params.kind) {
+        (Work::Kernel, KERNEL) => kernel(d, params.body[0]).map(drop),
+        _ => Err(Error::NotSupported),
+    }
+}

@@ -1,8 +1,11 @@
 //! What works without `cuInit`: finding functions, the version, and the names of errors.
 
-use vramcap_sim_api::{Address, CUDA_VERSION, Error, In, Out, Result, Text};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::exports::{EXPORTS, Export, is_per_thread};
+use vramcap_sim_api::{Address, CUDA_VERSION, Error, In, Out, Result, Text, is_per_thread};
+use vramcap_sim_card::complain;
+
+use crate::exports::{EXPORTS, Export};
 
 const PER_THREAD_FLAG: u64 = 2;
 const FOUND: u32 = 0;
@@ -52,8 +55,16 @@ pub fn find_v1(name: Text, found: Out<Address>, version: i32, flags: u64) -> Res
     answer.map(drop).map_err(|_| Error::NotFound)
 }
 
-/// The private tables are undocumented, so every id is unknown here.
+/// The private tables are undocumented, so every id is unknown here. NVIDIA's runtime asks for
+/// one as it starts, and then fails with an error that hides the cause.
 pub fn export_table(table: Out<Address>, _id: In<[u8; 16]>) -> Result {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if !SAID.swap(true, Relaxed) {
+        complain(
+            "this needs a real GPU: it uses the driver's private tables, which are not simulated, \
+             as does all code with NVIDIA's runtime linked in statically (TensorRT, cuDNN, NCCL)",
+        );
+    }
     table.set(0)?;
     Err(Error::InvalidValue)
 }

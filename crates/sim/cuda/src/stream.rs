@@ -11,12 +11,14 @@ use crate::thread;
 const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
 const NON_BLOCKING: u32 = 1;
+const GREATEST_PRIORITY: i32 = -5;
 
 pub struct Stream {
     pub context: Handle,
     pub capture: Option<Membership>,
     id: u64,
     flags: u32,
+    priority: i32,
     is_legacy: bool,
     /// The host has seen everything complete that was queued up to this serial.
     seen: u64,
@@ -53,6 +55,7 @@ impl Driver {
             capture: None,
             id,
             flags,
+            priority: 0,
             is_legacy,
             seen: id,
         })
@@ -124,20 +127,27 @@ impl Driver {
 }
 
 pub fn create(d: &mut Driver, stream: Out<Handle>, flags: u32) -> Result {
-    let context = d.current()?;
-    stream.require()?;
-    require(flags <= NON_BLOCKING)?;
-    stream.set(d.new_stream(context, flags, false))
+    create_with_priority(d, stream, flags, 0)
 }
 
-pub fn create_with_priority(d: &mut Driver, stream: Out<Handle>, flags: u32, _: i32) -> Result {
-    create(d, stream, flags)
+pub fn create_with_priority(d: &mut Driver, out: Out<Handle>, flags: u32, priority: i32) -> Result {
+    let context = d.current()?;
+    out.require()?;
+    require(flags <= NON_BLOCKING)?;
+    let stream = d.new_stream(context, flags, false);
+    d.streams[stream].priority = priority.clamp(GREATEST_PRIORITY, 0);
+    out.set(stream)
+}
+
+pub fn priority(d: &mut Driver, stream: Handle, priority: Out<i32>) -> Result {
+    let stream = d.stream(stream)?;
+    priority.set(d.streams[stream].priority)
 }
 
 pub fn priority_range(d: &mut Driver, least: Out<i32>, greatest: Out<i32>) -> Result {
     d.current()?;
     least.offer(0);
-    greatest.offer(-5);
+    greatest.offer(GREATEST_PRIORITY);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! The system's and the devices' identities and memory figures.
 
 use vramcap_sim_api::{Handle, Out, Text};
-use vramcap_sim_card::{CARD_NAME, Cards, bus_id, uuid_text};
+use vramcap_sim_card::{CARD_NAME, COMPUTE_CAPABILITY, Cards, bus_id, uuid_text};
 
 use crate::session::cards;
 use crate::{Error, Result};
@@ -27,6 +27,19 @@ pub struct MemoryV2 {
     reserved: u64,
     free: u64,
     used: u64,
+}
+
+/// `nvmlPciInfo_t`
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct PciInfo {
+    short_id: [u8; 16],
+    domain: u32,
+    bus: u32,
+    device: u32,
+    ids: u32,
+    subsystem: u32,
+    long_id: [u8; 32],
 }
 
 pub fn card_of(device: Handle) -> Result<(&'static Cards, usize)> {
@@ -97,6 +110,30 @@ pub fn uuid(device: Handle, text: Out<u8>, capacity: u32) -> Result {
 pub fn name(device: Handle, text: Out<u8>, capacity: u32) -> Result {
     card_of(device)?;
     set_text(text, capacity, CARD_NAME)
+}
+
+pub fn compute_capability(device: Handle, major: Out<i32>, minor: Out<i32>) -> Result {
+    card_of(device)?;
+    major.set(COMPUTE_CAPABILITY.0)?;
+    Ok(minor.set(COMPUTE_CAPABILITY.1)?)
+}
+
+/// The Linux device file's number.
+pub fn minor_number(device: Handle, number: Out<u32>) -> Result {
+    index(device, number)
+}
+
+pub fn pci(device: Handle, out: Out<PciInfo>) -> Result {
+    const NVIDIA: u32 = 0x10de;
+    let (_, card) = card_of(device)?;
+    out.set(PciInfo {
+        bus: card as u32 + 1,
+        ids: NVIDIA,
+        ..PciInfo::default()
+    })?;
+    out.cast().set_text(&bus_id(card), 16)?;
+    let long_id = out.field(std::mem::offset_of!(PciInfo, long_id));
+    Ok(long_id.set_text(&format!("0000{}", bus_id(card)), 32)?)
 }
 
 pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {

@@ -1,12 +1,13 @@
 //! A simulated `libnvidia-ml.so.1`. It numbers cards physically, and always sees the desktop.
 
+mod absent;
 mod calls;
 mod processes;
 mod session;
 
 use std::ffi::{CStr, c_char};
 
-use calls::{MemoryV1, MemoryV2};
+use calls::{MemoryV1, MemoryV2, PciInfo};
 use processes::{DetailList, ProcessV1, ProcessV2};
 use vramcap_sim_api::{Handle, Out, Text};
 
@@ -62,6 +63,10 @@ exports! {
     [nvmlDeviceGetIndex] (device: Handle, index: Out<u32>) => calls::index;
     [nvmlDeviceGetUUID] (device: Handle, text: Out<u8>, capacity: u32) => calls::uuid;
     [nvmlDeviceGetName] (device: Handle, text: Out<u8>, capacity: u32) => calls::name;
+    [nvmlDeviceGetMinorNumber] (device: Handle, number: Out<u32>) => calls::minor_number;
+    [nvmlDeviceGetPciInfo_v3] (device: Handle, info: Out<PciInfo>) => calls::pci;
+    [nvmlDeviceGetCudaComputeCapability]
+        (device: Handle, major: Out<i32>, minor: Out<i32>) => calls::compute_capability;
     [nvmlDeviceGetMemoryInfo] (device: Handle, memory: Out<MemoryV1>) => calls::memory_v1;
     [nvmlDeviceGetMemoryInfo_v2] (device: Handle, memory: Out<MemoryV2>) => calls::memory_v2;
     [nvmlDeviceGetComputeRunningProcesses]

@@ -35,7 +35,8 @@ impl Job {
             .state_dir
             .join(format!(".card-{}", group::unique_suffix()));
         let mut variables = settings.variables();
-        variables.push(("LD_PRELOAD".into(), libraries::ld_preload(&library)));
+        let preloads = libraries::ld_preload_with(&library, &simulate.runtime()?);
+        variables.push(("LD_PRELOAD".into(), preloads));
         variables.extend(simulate.variables(&card_folder)?);
         let _leftovers = Leftovers {
             state_dir: settings.state_dir,

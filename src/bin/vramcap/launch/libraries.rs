@@ -5,6 +5,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,20 @@ static PRELOAD: &[u8] = embedded!("libvramcap.so");
 static DRIVER: &[u8] = embedded!("libvramcap_sim_cuda.so");
 static NVML: &[u8] = embedded!("libvramcap_sim_nvml.so");
 static WSL_LOADER: &[u8] = embedded!("libvramcap_sim_wsl.so");
+static RUNTIME: &[u8] = embedded!("libvramcap_sim_runtime.so");
+
+/// How the files of the simulated runtime's fronts begin. A name like NVIDIA's would make PyTorch
+/// load the real libraries by path, and the shims prefer a copy that a wheel has renamed.
+const FRONT_PREFIX: &str = "vramcap-sim-";
+/// The newest first, for a lookup that names no version.
+static FRONTS: [(&str, &[u8]); 6] = [
+    ("cudart-13.so", embedded!("cudart-13.so")),
+    ("cudart-12.so", embedded!("cudart-12.so")),
+    ("cublas-13.so", embedded!("cublas-13.so")),
+    ("cublas-12.so", embedded!("cublas-12.so")),
+    ("cublasLt-13.so", embedded!("cublasLt-13.so")),
+    ("cublasLt-12.so", embedded!("cublasLt-12.so")),
+];
 
 /// The path of `libvramcap.so`, which has been seen to load: the loader would only warn.
 pub fn preload() -> Result<PathBuf> {
@@ -56,26 +71,48 @@ pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
     })
 }
 
+/// The simulated runtime and cuBLAS, for `LD_PRELOAD`: nothing else overrides a wheel's `RPATH`.
+pub fn simulated_runtime() -> Result<Vec<PathBuf>> {
+    in_first_usable_folder(|folder| {
+        write_unless_there(&folder.join("libcudart-sim.so"), RUNTIME)?;
+        let install = |(name, contents): &(&str, &[u8])| {
+            let path = folder.join(format!("{FRONT_PREFIX}{name}"));
+            write_unless_there(&path, contents).map(|()| path)
+        };
+        FRONTS.iter().map(install).collect()
+    })
+}
+
 /// `LD_PRELOAD` with our library added, and any other copy of it taken out.
 ///
-/// Ours goes last: sanitizers insist on being first, and earlier preloads reach us by `RTLD_NEXT`.
+/// Ours follows the user's: sanitizers insist on being first, and earlier preloads reach us by
+/// `RTLD_NEXT`.
 pub fn ld_preload(library: &Path) -> OsString {
+    ld_preload_with(library, &[])
+}
+
+/// The same, and then the simulated runtime, behind our shims. With no `runtime` of its own, a
+/// nested run keeps the outer one's.
+pub fn ld_preload_with(library: &Path, runtime: &[PathBuf]) -> OsString {
     let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
-    let entries = existing
-        .as_encoded_bytes()
-        .split(|byte| b" :".contains(byte));
-    let entries = entries.map(<OsStr as std::os::unix::ffi::OsStrExt>::from_bytes);
-    let kept = entries.filter(|entry| {
-        Path::new(entry)
-            .file_name()
-            .is_some_and(|name| name != PRELOAD_NAME)
-    });
-    kept.chain([library.as_os_str()])
+    let entries = existing.as_bytes().split(|byte| b" :".contains(byte));
+    let is_named = |entry: &Path, test: fn(&[u8]) -> bool| {
+        entry.file_name().is_some_and(|name| test(name.as_bytes()))
+    };
+    let (mut fronts, users): (Vec<_>, Vec<_>) = entries
+        .map(|entry| Path::new(OsStr::from_bytes(entry)))
+        .filter(|entry| is_named(entry, |name| name != PRELOAD_NAME.as_bytes()))
+        .partition(|entry| is_named(entry, |name| name.starts_with(FRONT_PREFIX.as_bytes())));
+    if !runtime.is_empty() {
+        fronts = runtime.iter().map(PathBuf::as_path).collect();
+    }
+    let all = users.into_iter().chain([library]).chain(fronts);
+    all.map(Path::as_os_str)
         .collect::<Vec<_>>()
         .join(OsStr::new(":"))
 }
 
-fn in_first_usable_folder(install: impl Fn(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+fn in_first_usable_folder<T>(install: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let absolute = |name| {
         env::var_os(name)
             .map(PathBuf::from)

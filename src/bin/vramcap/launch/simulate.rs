@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use vramcap_core::size::{Size, SizeError};
@@ -34,6 +34,14 @@ fn parse_cards(text: &str) -> Result<String, String> {
 }
 
 impl Simulate {
+    /// What a process tree must preload; nothing without `--simulate`.
+    pub fn runtime(&self) -> Result<Vec<PathBuf>> {
+        match self.simulate {
+            Some(_) => libraries::simulated_runtime(),
+            None => Ok(Vec::new()),
+        }
+    }
+
     /// The variables that put a process tree on the card; none without `--simulate`.
     ///
     /// The tree shares the card through `folder`, unless the user has named another.
