@@ -121,6 +121,23 @@ def test_a_driver_that_crashes_or_hangs_is_a_finding(bench, flaw, timeout):
     assert {"CRASH": "it crashed", "HANG": "it hung"}[flaw] in found["problems"][0]
 
 
+def test_what_an_old_driver_lacks_is_a_finding(bench):
+    driver = compile_library("libcuda.so.1", FIXTURES / "odd_driver.c", "-DONLY_INIT")
+    found = doctor(bench, **with_library_in_front(bench, driver))
+    assert found["problems"] == ["No usable GPU: the driver has no cuDriverGetVersion"]
+
+
+def test_a_driver_that_does_not_load_is_a_finding(bench):
+    (bench.folder / "libcuda.so.1").write_text("not a library")
+    found = doctor(bench, **with_library_in_front(bench, bench.folder / "libcuda.so.1"))
+    assert found["problems"][0].startswith("No usable GPU: NVIDIA's driver cannot be loaded")
+
+
+def test_a_stub_under_the_linkers_name_is_not_taken_for_the_driver(bench):
+    stub = compile_library("libcuda.so", FIXTURES / "odd_driver.c", "-DCRASH")
+    assert doctor(bench, **with_library_in_front(bench, stub))["problems"] == []
+
+
 def test_with_no_gpu_it_says_so_plainly(bench):
     ran = bench.vramcap("doctor", env=bench.environment(CUDA_VISIBLE_DEVICES="-1"))
     assert ran.returncode == 1 and "No usable GPU: the driver finds no device" in ran.stdout

@@ -12,7 +12,7 @@ HOST_LOCATIONS = {"numa": HOST_NUMA, "host": HOST}
 DESCRIPTOR = 1
 DEFERRED_MAPPING = 0x80
 POOL_RELEASE_THRESHOLD, POOL_RESERVED, GRAPH_RESERVED = 4, 5, 2
-READ_WRITE = struct.pack("<3i", DEVICE, 0, 3)
+LIBRARY = "libcuda.so.1"
 
 
 class CudaError(Exception):
@@ -29,9 +29,22 @@ def as_arguments(values: tuple[Any, ...]) -> list[Any]:
     return [ctypes.c_uint64(value) if isinstance(value, int) else value for value in values]
 
 
-def properties(location: int = DEVICE, handle_types: int = 0) -> bytes:
-    """A `CUmemAllocationProp` for device 0, or NUMA node 0."""
-    return struct.pack("<4i16x", 1, handle_types, location, 0)
+def properties(location: int = DEVICE, handle_types: int = 0, device: int = 0) -> bytes:
+    """A `CUmemAllocationProp`. On the host, `device` is the NUMA node."""
+    return struct.pack("<4i16x", 1, handle_types, location, device)
+
+
+def pool_properties(location: int = DEVICE, handle_types: int = 0, device: int = 0) -> bytes:
+    """A `CUmemPoolProps`."""
+    return properties(location, handle_types, device).ljust(88, b"\0")
+
+
+def access(device: int = 0) -> bytes:
+    """A `CUmemAccessDesc` that lets the device read and write."""
+    return struct.pack("<3i", DEVICE, device, 3)
+
+
+READ_WRITE = access()
 
 
 def float_array(
@@ -45,7 +58,7 @@ class Cuda:
     """Device 0, with its primary context current unless `context` is false."""
 
     def __init__(self, context: bool = True) -> None:
-        self.library = ctypes.CDLL("libcuda.so.1")
+        self.library = ctypes.CDLL(LIBRARY)
         self.call("cuInit", 0)
         self.context = self.enter_primary() if context else 0
 
@@ -146,7 +159,7 @@ class Cuda:
         return pointer
 
     def create_pool(self, location: int = DEVICE) -> int:
-        return self.get("cuMemPoolCreate", properties(location).ljust(88, b"\0"))
+        return self.get("cuMemPoolCreate", pool_properties(location))
 
     def hoarding_pool(self) -> int:
         """The default pool, told to keep its idle memory."""

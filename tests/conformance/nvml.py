@@ -4,6 +4,7 @@ import ctypes
 import struct
 from typing import Any
 
+LIBRARY = "libnvidia-ml.so.1"
 MOST_PROCESSES = 1024
 UNAVAILABLE = (1 << 64) - 1
 
@@ -13,7 +14,7 @@ class NvmlError(Exception):
 
 
 class Nvml:
-    def __init__(self, uuid: str, library: str = "libnvidia-ml.so.1") -> None:
+    def __init__(self, uuid: str, library: str = LIBRARY) -> None:
         self.library = ctypes.CDLL(library)
         self.device = ctypes.c_void_p()
         self.call("nvmlInit_v2")

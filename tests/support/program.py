@@ -1,34 +1,31 @@
 """The parent's end of a puppet: a CUDA program that a test drives call by call."""
 
 import json
-import struct
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from conformance import cuda
+from conformance.cuda import access
+
 PUPPET = [sys.executable, "-S", str(Path(__file__).with_name("puppet.py"))]
 OUT = bytes(8)
 """An argument that the driver writes a number or a handle to."""
 
-DEVICE, HOST, HOST_NUMA = 1, 2, 3
+DEVICE, HOST, HOST_NUMA = cuda.DEVICE, cuda.HOST, cuda.HOST_NUMA
 
 
-def allocation_properties(device=0, location=DEVICE, handle_types=0):
-    return struct.pack("<iiii16x", 1, handle_types, location, device)
+def allocation_properties(device=0, **others):
+    return cuda.properties(device=device, **others)
 
 
-def access(device=0):
-    return struct.pack("<iii", DEVICE, device, 3)
-
-
-def pool_properties(device=0, location=DEVICE, handle_types=0):
-    return struct.pack("<iiii72x", 1, handle_types, location, device)
+def pool_properties(device=0, **others):
+    return cuda.pool_properties(device=device, **others)
 
 
 def array_shape(width, height, flags=0):
-    """Four channels of floats."""
-    return struct.pack("<QQQiii4x", width, height, 0, 0x20, 4, flags)
+    return cuda.float_array(width, height, channels=4, flags=flags)
 
 
 class Program:

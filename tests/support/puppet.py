@@ -6,15 +6,18 @@ import os
 import sys
 from functools import cache
 
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+from conformance import cuda, nvml
+
 
 @cache
 def library(name):
-    return ctypes.CDLL("libnvidia-ml.so.1" if name.startswith("nvml") else "libcuda.so.1")
+    return ctypes.CDLL(nvml.LIBRARY if name.startswith("nvml") else cuda.LIBRARY)
 
 
 def convert(argument):
     if argument is None or isinstance(argument, int):
-        return ctypes.c_uint64(argument or 0)
+        return argument or 0
     if isinstance(argument, str):
         return argument.encode()
     contents = bytes.fromhex(argument["buffer"])
@@ -24,7 +27,7 @@ def convert(argument):
 def call(name, arguments):
     function = getattr(library(name[:4] if name.startswith("nvml") else ""), name)
     function.restype = ctypes.c_uint64 if name.startswith("vramcapSim") else ctypes.c_int
-    converted = [convert(argument) for argument in arguments]
+    converted = cuda.as_arguments(tuple(map(convert, arguments)))
     result = function(*converted)
     return [result, *(value.raw.hex() for value in converted if isinstance(value, ctypes.Array))]
 

@@ -13,7 +13,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 
-from program import allocation_properties, array_shape, pool_properties
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+from support.program import allocation_properties, array_shape, pool_properties
 
 MIB = 1 << 20
 CARDS, THREADS = 2, 4

@@ -268,7 +268,7 @@ fn judge(answer: Answer<RouteAnswer>, report: &Report) -> (Status, Option<String
     let we_refused = refusals.any(|group| group.by == Refuser::Vramcap);
     let (status, detail) = match answer {
         Ok(RouteAnswer::Total(CAP)) => return (Status::Holds, None),
-        Ok(RouteAnswer::Code(code)) if code as u32 == OUT_OF_MEMORY && we_refused => {
+        Ok(RouteAnswer::Code(OUT_OF_MEMORY)) if we_refused => {
             return (Status::Holds, None);
         }
         Ok(RouteAnswer::Code(0)) => (Status::Escapes, "twice the cap was granted".into()),

@@ -1,71 +1,28 @@
-//! Just enough of the driver's interface for the probes.
+//! The driver, as the probes use it.
 
 use std::ffi::CStr;
+use std::ptr::null_mut;
 
-use anyhow::{Context, Result, bail};
-use libloading::os::unix::Library;
+use anyhow::{Context, Result};
+use cudarc::driver::sys;
+
+use super::api::{Api, call, check, code_at};
 
 pub const DRIVER: &str = "libcuda.so.1";
-pub const NVML: &str = "libnvidia-ml.so.1";
 
-/// Calls a function of CUDA or NVML by name, and gives its code.
-///
-/// The arguments must have the C types that NVIDIA's header declares, and pointers must be valid.
-macro_rules! code {
-    ($api:expr, $name:ident($($argument:expr),*)) => {
-        // SAFETY: whoever uses the macro keeps to the rule above.
-        unsafe {
-            $api.library
-                .get::<unsafe extern "C" fn($($crate::doctor::probe::cuda::code!(@infer $argument)),*) -> i32>(stringify!($name).as_bytes())
-                .map(|function| function($($argument),*))
-                .map_err(|_| anyhow::anyhow!("the driver has no {}", stringify!($name)))
-        }
-    };
-    (@infer $argument:expr) => { _ };
-}
+pub const FIRST_DEVICE: sys::CUmemLocation = sys::CUmemLocation {
+    type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+    __bindgen_anon_1: sys::CUmemLocation_st__bindgen_ty_1 { id: 0 },
+};
 
-/// As [`code`], where any code but 0 is an error.
-macro_rules! call {
-    ($api:expr, $name:ident $arguments:tt) => {
-        $crate::doctor::probe::cuda::code!($api, $name $arguments)
-            .and_then(|code| $crate::doctor::probe::cuda::check(stringify!($name), code))
-    };
-}
-
-pub(super) use {call, code};
-
-pub fn check(name: &str, code: i32) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        code => bail!("{name} gave error {code}"),
-    }
-}
-
-/// A library that stays loaded: unloading the driver is not safe.
-pub struct Api {
-    pub library: std::mem::ManuallyDrop<Library>,
-}
-
-impl Api {
-    pub fn open(name: &str, flags: i32) -> Result<Self> {
-        // SAFETY: these are the libraries that any CUDA program loads, in a process of their own.
-        let library = unsafe { Library::open(Some(name), libc::RTLD_NOW | flags) }?;
-        Ok(Self {
-            library: std::mem::ManuallyDrop::new(library),
-        })
-    }
-
-    pub fn address(&self, name: &str) -> Option<usize> {
-        // SAFETY: the symbol is taken only as an address.
-        unsafe { self.library.get::<usize>(name.as_bytes()) }
-            .ok()
-            .map(|symbol| *symbol)
-    }
-}
-
-/// `CUmemAllocationProp`, for pinned memory on a device.
-pub type AllocationProps = [i32; 8];
-pub const ON_FIRST_DEVICE: AllocationProps = [1, 0, 1, 0, 0, 0, 0, 0];
+pub const ON_FIRST_DEVICE: sys::CUmemAllocationProp = sys::CUmemAllocationProp {
+    type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+    requestedHandleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+    location: FIRST_DEVICE,
+    win32HandleMetaData: null_mut(),
+    // SAFETY: the flags are plain numbers.
+    allocFlags: unsafe { std::mem::zeroed() },
+};
 
 pub struct Cuda(Api);
 
@@ -79,38 +36,49 @@ impl std::ops::Deref for Cuda {
 
 impl Cuda {
     pub fn load() -> Result<Self> {
-        let api = Api::open(DRIVER, libc::RTLD_LOCAL);
+        let api = Api::open(DRIVER);
         api.map(Self).context("NVIDIA's driver cannot be loaded")
     }
 
     pub fn with_context(device: i32) -> Result<Self> {
-        let (cuda, mut context) = (Self::load()?, 0usize);
-        call!(cuda, cuInit(0u32))?;
-        call!(cuda, cuDevicePrimaryCtxRetain(&raw mut context, device))?;
-        call!(cuda, cuCtxSetCurrent(context))?;
+        let (cuda, mut context) = (Self::load()?, null_mut());
+        call!(cuda, sys::cuInit(0))?;
+        call!(cuda, sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
+        call!(cuda, sys::cuCtxSetCurrent(context))?;
         Ok(cuda)
     }
 
-    pub fn alloc(&self, size: u64) -> Result<u64> {
-        let mut address = 0u64;
-        call!(self, cuMemAlloc_v2(&raw mut address, size))?;
-        Ok(address)
+    pub fn is_simulated(&self) -> bool {
+        self.address("vramcapSimRead").is_ok()
     }
 
-    pub fn attribute(&self, attribute: i32, device: i32) -> bool {
-        let mut value = 0i32;
-        call!(
-            self,
-            cuDeviceGetAttribute(&raw mut value, attribute, device)
-        )
-        .is_ok()
-            && value != 0
+    pub fn alloc(&self, size: u64) -> Result<()> {
+        call!(self, sys::cuMemAlloc_v2(&mut 0, size as usize))
+    }
+
+    /// Whether the first device has this feature.
+    pub fn supports(&self, feature: sys::CUdevice_attribute) -> bool {
+        let mut value = 0;
+        call!(self, sys::cuDeviceGetAttribute(&mut value, feature, 0)).is_ok() && value != 0
+    }
+
+    pub fn uuid(&self, device: i32) -> Result<String> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // Before CUDA 11.4 there is only the first version, which has the same signature.
+        let newer = self.address("cuDeviceGetUuid_v2");
+        let address = newer.or_else(|_| self.address("cuDeviceGetUuid"))?;
+        let code = code_at!(address, sys::cuDeviceGetUuid_v2(&mut uuid, device));
+        check("cuDeviceGetUuid", code)?;
+        let number = u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8));
+        let digits = format!("{number:032x}");
+        let parts = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]);
+        Ok(format!("GPU-{}", parts.join("-")))
     }
 
     /// The file that the driver was loaded from.
     pub fn path(&self) -> Option<String> {
         // vramcap has no hook for this one, so the address is the driver's own.
-        let address = self.address("cuDeviceGetName")?;
+        let address = self.address("cuDeviceGetName").ok()?;
         // SAFETY: zeroes are a valid Dl_info, and on success its name is a terminated string.
         unsafe {
             let mut info: libc::Dl_info = std::mem::zeroed();
@@ -118,10 +86,4 @@ impl Cuda {
                 .then(|| CStr::from_ptr(info.dli_fname).to_string_lossy().into())
         }
     }
-}
-
-/// A terminated string that the driver wrote.
-pub fn text(buffer: &[u8]) -> String {
-    let written = CStr::from_bytes_until_nul(buffer).unwrap_or_default();
-    written.to_string_lossy().into()
 }

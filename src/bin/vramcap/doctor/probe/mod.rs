@@ -2,7 +2,9 @@
 //!
 //! A probe prints one line of JSON, `{"Ok": …}` or `{"Err": "why"}`.
 
+mod api;
 mod cuda;
+mod nvml;
 mod plugin;
 mod routes;
 mod spill;
@@ -13,6 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use cudarc::driver::sys;
 use serde::Serialize;
 use vramcap_core::size::MIB;
 
@@ -63,6 +66,5 @@ fn answer(result: Result<impl Serialize>) -> Result<ExitCode> {
 fn hold_some_memory(device: i32) -> Result<()> {
     let cuda = Cuda::with_context(device)?;
     cuda.alloc(CAP / 4)?;
-    let (mut free, mut total) = (0u64, 0u64);
-    cuda::call!(cuda, cuMemGetInfo_v2(&raw mut free, &raw mut total))
+    api::call!(cuda, sys::cuMemGetInfo_v2(&mut 0, &mut 0))
 }

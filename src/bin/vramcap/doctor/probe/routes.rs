@@ -2,11 +2,16 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::mem::transmute;
+use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute::*};
+use cudarc::runtime::sys as runtime;
 use serde::{Deserialize, Serialize};
 
-use super::cuda::{Api, Cuda, DRIVER, NVML, ON_FIRST_DEVICE, call, check, code};
+use super::api::{Api, call, check, code, code_at};
+use super::cuda::{Cuda, DRIVER, ON_FIRST_DEVICE};
+use super::nvml::Nvml;
 use super::{CAP, plugin};
 
 const RUNTIMES: [&str; 4] = [
@@ -15,9 +20,8 @@ const RUNTIMES: [&str; 4] = [
     "libcudart.so.11.0",
     "libcudart.so",
 ];
-const PER_THREAD_STREAM: u64 = 2;
-const HAS_VMM: i32 = 102;
-const HAS_POOLS: i32 = 115;
+const PER_THREAD_STREAM: u64 =
+    sys::CUdriverProcAddress_flags::CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM as u64;
 
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -53,7 +57,7 @@ pub enum RouteAnswer {
     /// This machine has no such route, for this reason.
     Absent(String),
     /// The code for a request of twice the cap, after a small one was granted.
-    Code(i32),
+    Code(u32),
     Total(u64),
 }
 
@@ -71,47 +75,48 @@ impl Route {
             (Self::DeepbindDlsym, Some(imports)) => {
                 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> usize;
                 // SAFETY: the loader bound this word to a `dlsym`, and the name is terminated.
-                Some(unsafe {
+                unsafe {
                     transmute::<usize, Dlsym>(imports.dlsym)(handle()?, c"cuMemAlloc_v2".as_ptr())
-                })
+                }
             }
-            (_, Some(imports)) => Some(imports.alloc),
+            (_, Some(imports)) => imports.alloc,
             (Self::AbsolutePath, _) => {
                 let path = cuda.path().context("the driver's path is unknown")?;
-                Api::open(&path, libc::RTLD_LOCAL)?.address("cuMemAlloc_v2")
+                Api::open(&path)?.address("cuMemAlloc_v2")?
             }
             (Self::Dlvsym, _) => {
                 let (name, version) = (c"cuMemAlloc_v2".as_ptr(), c"libcuda.so.1".as_ptr());
                 // SAFETY: the handle is open, and both names are terminated.
                 match unsafe { libc::dlvsym(handle()?, name, version) } as usize {
                     0 => return absent("the driver's symbols have no version"),
-                    address => Some(address),
+                    address => address,
                 }
             }
-            (Self::GetProcAddressV2, _) if cuda.address("cuGetProcAddress_v2").is_none() => {
+            (Self::GetProcAddressV2, _) if cuda.address("cuGetProcAddress_v2").is_err() => {
                 return absent("it came with CUDA 12");
             }
-            (Self::GetProcAddress | Self::GetProcAddressV2, _) => Some(self.look_up(&cuda)?),
-            (Self::PerThreadStream, _) if !cuda.attribute(HAS_POOLS, 0) => {
+            (Self::GetProcAddress | Self::GetProcAddressV2, _) => self.look_up(&cuda)?,
+            (Self::PerThreadStream, _)
+                if !cuda.supports(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) =>
+            {
                 return absent("the card has no memory pools");
             }
             (Self::PerThreadStream, _) => return from_a_pool(self.look_up(&cuda)?),
-            (Self::VirtualMemory, _) if !cuda.attribute(HAS_VMM, 0) => {
+            (Self::VirtualMemory, _)
+                if !cuda.supports(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) =>
+            {
                 return absent("the card has no virtual memory management");
             }
             (Self::VirtualMemory, _) => return as_virtual_memory(&cuda),
-            (Self::Runtime, _) if cuda.address("vramcapSimRead").is_some() => {
+            (Self::Runtime, _) if cuda.is_simulated() => {
                 return absent("it cannot run on the simulated card");
             }
             (Self::Runtime, _) => return through_the_runtime(),
             (Self::Nvml, _) => return total_in_nvml(&cuda),
-            _ => cuda.address("cuMemAlloc_v2"),
+            _ => cuda.address("cuMemAlloc_v2")?,
         };
-        let alloc = alloc.filter(|address| *address != 0);
-        let alloc = alloc.context("cuMemAlloc_v2 was not found")?;
-        type Alloc = unsafe extern "C" fn(*mut u64, u64) -> i32;
-        // SAFETY: each route above gives `cuMemAlloc_v2`, and the output is a live temporary.
-        small_then_large(|size| Ok(unsafe { transmute::<usize, Alloc>(alloc)(&mut 0, size) }))
+        ensure!(alloc != 0, "cuMemAlloc_v2 was not found");
+        small_then_large(|size| Ok(code_at!(alloc, sys::cuMemAlloc_v2(&mut 0, size))))
     }
 
     fn look_up(self, cuda: &Cuda) -> Result<usize> {
@@ -119,15 +124,23 @@ impl Route {
             Self::PerThreadStream => (c"cuMemAllocAsync".as_ptr(), 11_020i32, PER_THREAD_STREAM),
             _ => (c"cuMemAlloc".as_ptr(), 3020, 0),
         };
-        let mut address = 0usize;
-        let out = &raw mut address;
+        let mut address = null_mut();
         if self == Self::GetProcAddressV2 {
-            call!(cuda, cuGetProcAddress_v2(name, out, version, flags, 0usize))?;
+            call!(
+                cuda,
+                sys::cuGetProcAddress_v2(name, &mut address, version, flags, null_mut())
+            )?;
         } else {
-            call!(cuda, cuGetProcAddress(name, out, version, flags))?;
+            // `cudarc` declares only one version at a time.
+            type First = unsafe extern "C" fn(*const c_char, *mut *mut c_void, i32, u64) -> u32;
+            let first = cuda.address("cuGetProcAddress")?;
+            // SAFETY: this is the signature in CUDA 11's header, and the name is terminated.
+            let code =
+                unsafe { transmute::<usize, First>(first)(name, &mut address, version, flags) };
+            check("cuGetProcAddress", code)?;
         }
-        ensure!(address != 0, "the lookup found nothing");
-        Ok(address)
+        ensure!(!address.is_null(), "the lookup found nothing");
+        Ok(address as usize)
     }
 }
 
@@ -139,36 +152,29 @@ fn handle() -> Result<*mut c_void> {
     Ok(handle)
 }
 
-fn small_then_large(mut allocate: impl FnMut(u64) -> Result<i32>) -> Result<RouteAnswer> {
-    check("a request within the cap", allocate(CAP / 4)?)?;
-    allocate(CAP * 2).map(RouteAnswer::Code)
+fn small_then_large(mut allocate: impl FnMut(usize) -> Result<u32>) -> Result<RouteAnswer> {
+    check("a request within the cap", allocate(CAP as usize / 4)?)?;
+    allocate(CAP as usize * 2).map(RouteAnswer::Code)
 }
 
 fn from_a_pool(alloc: usize) -> Result<RouteAnswer> {
-    type Alloc = unsafe extern "C" fn(*mut u64, u64, usize) -> i32;
-    // SAFETY: the lookup gave `cuMemAllocAsync_ptsz`, and the output is a live temporary.
-    small_then_large(|size| Ok(unsafe { transmute::<usize, Alloc>(alloc)(&mut 0, size, 0) }))
-}
-
-fn as_virtual_memory(cuda: &Cuda) -> Result<RouteAnswer> {
-    let (mut handle, props) = (0u64, ON_FIRST_DEVICE);
     small_then_large(|size| {
-        code!(
-            cuda,
-            cuMemCreate(&raw mut handle, size, props.as_ptr(), 0u64)
-        )
+        Ok(code_at!(
+            alloc,
+            sys::cuMemAllocAsync(&mut 0, size, null_mut())
+        ))
     })
 }
 
+fn as_virtual_memory(cuda: &Cuda) -> Result<RouteAnswer> {
+    small_then_large(|size| code!(cuda, sys::cuMemCreate(&mut 0, size, &ON_FIRST_DEVICE, 0)))
+}
+
 fn through_the_runtime() -> Result<RouteAnswer> {
-    const DRIVER_TOO_OLD: i32 = 35;
-    for name in RUNTIMES {
-        let Ok(runtime) = Api::open(name, libc::RTLD_LOCAL) else {
-            continue;
-        };
-        if code!(runtime, cudaFree(0usize))? != DRIVER_TOO_OLD {
-            let mut address = 0usize;
-            return small_then_large(|size| code!(runtime, cudaMalloc(&raw mut address, size)));
+    const DRIVER_TOO_OLD: u32 = runtime::cudaError::cudaErrorInsufficientDriver as u32;
+    for api in RUNTIMES.into_iter().flat_map(Api::open) {
+        if code!(api, runtime::cudaFree(null_mut()))? != DRIVER_TOO_OLD {
+            return small_then_large(|size| code!(api, runtime::cudaMalloc(&mut null_mut(), size)));
         }
     }
     let why = "no libcudart for this driver is on the library path";
@@ -176,14 +182,7 @@ fn through_the_runtime() -> Result<RouteAnswer> {
 }
 
 fn total_in_nvml(cuda: &Cuda) -> Result<RouteAnswer> {
-    let read = || {
-        let nvml = Api::open(NVML, libc::RTLD_LOCAL)?;
-        call!(nvml, nvmlInit_v2())?;
-        let device = super::survey::in_nvml(&nvml, &super::survey::uuid(cuda, 0)?)?;
-        let mut memory = [0u64; 3];
-        call!(nvml, nvmlDeviceGetMemoryInfo(device, memory.as_mut_ptr()))?;
-        anyhow::Ok(memory[0])
-    };
+    let read = || anyhow::Ok(Nvml::start()?.device(&cuda.uuid(0)?)?.memory()?.total);
     Ok(read().map_or_else(
         |error| RouteAnswer::Absent(format!("{error:#}")),
         RouteAnswer::Total,

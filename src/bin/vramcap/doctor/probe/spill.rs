@@ -1,17 +1,23 @@
 //! Finds how much of each kind of request can spill, by making such requests with the cap full.
 
+use std::ptr::null_mut;
+
 use anyhow::{Result, ensure};
+use cudarc::driver::sys;
 use serde::Serialize;
 use vramcap_core::size::MIB;
 
 use super::CAP;
-use super::cuda::{Cuda, ON_FIRST_DEVICE, call};
+use super::api::call;
+use super::cuda::{Cuda, FIRST_DEVICE, ON_FIRST_DEVICE};
 
 /// A multiple of any granularity, and of a pool's chunk.
 const STEP: u64 = 64 * MIB;
 const MARK: u64 = 0x7672_616d_6361_7021;
-/// `CUmemAccessDesc`: the first device may read and write.
-const READ_WRITE: [i32; 3] = [1, 0, 3];
+const READ_WRITE: sys::CUmemAccessDesc = sys::CUmemAccessDesc {
+    location: FIRST_DEVICE,
+    flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+};
 
 #[derive(Clone, Copy, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -32,7 +38,7 @@ impl SpillKind {
         let (mut granted, mut refused) = (0, most / STEP + 1);
         let mut steps = most / STEP;
         while steps > granted {
-            if self.holds(&cuda, steps * STEP)? {
+            if self.holds(&cuda, (steps * STEP) as usize)? {
                 granted = steps;
             } else {
                 refused = steps;
@@ -43,45 +49,44 @@ impl SpillKind {
     }
 
     /// False if the block is refused. One that is granted and does not work is an error.
-    fn holds(self, cuda: &Cuda, size: u64) -> Result<bool> {
-        let (mut address, mut handle, props) = (0u64, 0u64, ON_FIRST_DEVICE);
+    fn holds(self, cuda: &Cuda, size: usize) -> Result<bool> {
+        let (mut address, mut handle) = (0, 0);
         let made = match self {
-            Self::Plain => call!(cuda, cuMemAlloc_v2(&raw mut address, size)),
+            Self::Plain => call!(cuda, sys::cuMemAlloc_v2(&mut address, size)),
             Self::Vmm => call!(
                 cuda,
-                cuMemCreate(&raw mut handle, size, props.as_ptr(), 0u64)
+                sys::cuMemCreate(&mut handle, size, &ON_FIRST_DEVICE, 0)
             ),
-            Self::Pool => call!(cuda, cuMemAllocAsync(&raw mut address, size, 0usize)),
+            Self::Pool => call!(cuda, sys::cuMemAllocAsync(&mut address, size, null_mut())),
         };
         if made.is_err() {
             return Ok(false);
         }
         if let Self::Vmm = self {
-            let access = READ_WRITE;
+            call!(cuda, sys::cuMemAddressReserve(&mut address, size, 0, 0, 0))?;
+            call!(cuda, sys::cuMemMap(address, size, 0, handle, 0))?;
+            call!(cuda, sys::cuMemSetAccess(address, size, &READ_WRITE, 1))?;
+        }
+        call!(cuda, sys::cuCtxSynchronize())?;
+        for place in [address, address + size as u64 - 8] {
+            let (written, mut read) = (MARK, 0u64);
             call!(
                 cuda,
-                cuMemAddressReserve(&raw mut address, size, 0u64, 0u64, 0u64)
+                sys::cuMemcpyHtoD_v2(place, (&raw const written).cast(), 8)
             )?;
-            call!(cuda, cuMemMap(address, size, 0u64, handle, 0u64))?;
-            call!(cuda, cuMemSetAccess(address, size, access.as_ptr(), 1u64))?;
-        }
-        call!(cuda, cuCtxSynchronize())?;
-        for place in [address, address + size - 8] {
-            let (written, mut read) = (MARK, 0u64);
-            call!(cuda, cuMemcpyHtoD_v2(place, &raw const written, 8u64))?;
-            call!(cuda, cuMemcpyDtoH_v2(&raw mut read, place, 8u64))?;
+            call!(cuda, sys::cuMemcpyDtoH_v2((&raw mut read).cast(), place, 8))?;
             ensure!(read == written, "spilled memory did not keep its contents");
         }
         match self {
-            Self::Plain => call!(cuda, cuMemFree_v2(address))?,
-            Self::Pool => call!(cuda, cuMemFreeAsync(address, 0usize))?,
+            Self::Plain => call!(cuda, sys::cuMemFree_v2(address))?,
+            Self::Pool => call!(cuda, sys::cuMemFreeAsync(address, null_mut()))?,
             Self::Vmm => {
-                call!(cuda, cuMemUnmap(address, size))?;
-                call!(cuda, cuMemRelease(handle))?;
-                call!(cuda, cuMemAddressFree(address, size))?;
+                call!(cuda, sys::cuMemUnmap(address, size))?;
+                call!(cuda, sys::cuMemRelease(handle))?;
+                call!(cuda, sys::cuMemAddressFree(address, size))?;
             }
         }
-        call!(cuda, cuCtxSynchronize())?;
+        call!(cuda, sys::cuCtxSynchronize())?;
         Ok(true)
     }
 }
