@@ -1,8 +1,12 @@
 """scripts/bench measures every row with the cap in force. Timings are not judged."""
 
 import json
+import re
 import subprocess
 
+import pytest
+from bench.results import Cell, target_line
+from bench.rows import Target, all_rows
 from support import ROOT
 from support.compile import compile_library
 
@@ -26,6 +30,8 @@ def test_every_row_is_measured_with_the_cap_in_force(bench, tmp_path):
         assert [name for name, cell in cells.items() if cell["capped"]] == OURS
         assert row.endswith("memory") or cells["no preload"]["median"] > 0
     assert "not measured" not in done.stdout
+    for target in Target:
+        assert re.search(rf"\| {target.description} \|.* (held|\*\*missed)", done.stdout)
 
     assert figures["plain 2 MiB, 10,000 live, memory"]["vramcap"]["median"] > 0
     assert "cuMemPoolGetAttribute" in figures["async 4 KiB"]["vramcap"]["queries"]
@@ -33,6 +39,23 @@ def test_every_row_is_measured_with_the_cap_in_force(bench, tmp_path):
     for row in "kernel launch", "copy":
         intercepted = [name for name, cell in figures[row].items() if not cell["direct"]]
         assert intercepted == ["forwarder"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "factor", "verdict"),
+    [("modules", 1.9, "held"), ("modules", 2.1, "missed")]
+    + [("members, a refusal", 10, "held"), ("members, a refusal", 30, "missed")],
+)
+def test_growth_is_judged_with_the_queries_in_it(axis, factor, verdict):
+    def costing(total):
+        alone = Cell(5, 0, 5, {}, 0, capped=False, direct=True)
+        all_queries = Cell(total - 5, 0, total - 5, {}, total - 5, capped=True, direct=False)
+        return {"no preload": alone, "vramcap": all_queries}
+
+    small, large = (row for row in all_rows(False) if row.name.startswith(f"growth in {axis}"))
+    results = {small: costing(100), large: costing(100 * factor)}
+    *_, found, _, said = target_line(large.target, results, ["vramcap"])
+    assert found == f"{factor:.1f}×" and verdict in said
 
 
 def test_a_library_that_caps_nothing_is_not_measured():

@@ -13,9 +13,7 @@ from pathlib import Path
 from .build import compile_parts, release_library
 from .measure import CORES, HAMI, Column, Failure, Runner, Sample, all_columns
 from .results import Results, markdown, summarise
-from .rows import LIVE_COUNTS, Job, Row, Section, all_rows
-
-QUICK_LIVE_COUNTS = (100, 1_000, 10_000)
+from .rows import Job, Row, Section, all_rows
 
 
 def library_path(text: str) -> Path:
@@ -50,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
         options.rounds = 1 if options.quick else 5
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    rows = all_rows(QUICK_LIVE_COUNTS if options.quick else LIVE_COUNTS)
+    rows = all_rows(options.quick)
     options.rows = [row for row in rows if not options.only or options.only.search(row.name)]
     if not options.rows:
         parser.error(f"no row matches {options.only.pattern!r}: see --list")

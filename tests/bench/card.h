@@ -9,12 +9,22 @@
 
 typedef uint64_t Handle;
 
+/* CUDA_MEM_ALLOC_NODE_PARAMS. */
+typedef struct {
+    int pool_properties[22];
+    uint64_t access, access_count, size, address;
+} AllocationNode;
+
 /* The calls that the workload times: name, parameters, arguments. */
 #define TIMED_CALLS(X)                                                                            \
     X(cuInit, (unsigned flags), (flags))                                                          \
     X(cuMemAlloc_v2, (Handle *block, size_t size), (block, size))                                 \
     X(cuMemFree_v2, (Handle block), (block))                                                      \
     X(cuMemAllocAsync, (Handle *block, size_t size, Handle stream), (block, size, stream))        \
+    X(cuMemAllocFromPoolAsync, (Handle *block, size_t size, Handle pool, Handle stream),          \
+      (block, size, pool, stream))                                                                \
+    X(cuModuleLoadData, (Handle *module, const void *image), (module, image))                     \
+    X(cuModuleUnload, (Handle module), (module))                                                  \
     X(cuMemFreeAsync, (Handle block, Handle stream), (block, stream))                             \
     X(cuMemCreate, (Handle *memory, size_t size, const void *properties, uint64_t flags),         \
       (memory, size, properties, flags))                                                          \
@@ -41,6 +51,7 @@ TIMED_CALLS(DECLARE)
 #define QUERIES(X)                                                                                \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuStreamGetCtx) X(cuStreamIsCapturing)                 \
     X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetMemPool) X(cuMemPoolGetAttribute)           \
+    X(cuEventQuery)                                                                               \
     X(cuDeviceGetGraphMemAttribute) X(cuMemGetAllocationGranularity) X(cuMemGetInfo_v2)
 
 #define ENUMERATE(name) QUERY_##name,
@@ -52,3 +63,6 @@ extern __thread uint64_t bench_queries[QUERY_KINDS] __attribute__((tls_model("in
 
 /* What this process holds on the card, with its context. Other processes are not seen. */
 uint64_t bench_held(void);
+
+/* Set to make NVML list no process, as under WSL. */
+extern int bench_hides_processes;

@@ -109,7 +109,8 @@ class Runner:
     def sample(self, job: Job, column: Column) -> Sample:
         # Long enough for every worker to get the CPU many times over.
         milliseconds = self.milliseconds * min(4, max(1, job.workers / CORES))
-        shape = job.step, job.size, job.live, job.threads, job.processes
+        idle_members = job.idle_members if "VRAMCAP_GROUP" in column.variables else 0
+        shape = job.step, job.size, job.live, job.threads, job.processes, idle_members
         settings = milliseconds, LIMIT_GIB << 30, self.parts / "idle"
         output = self.execute(column, "workload", *shape, *settings)
         workers = [json.loads(line) for line in output.splitlines()]

@@ -71,7 +71,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle device, MemoryV2 *memory) {
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v2(Handle device, unsigned *count, Process *processes) {
-    uint64_t held = bench_held();
+    uint64_t held = bench_hides_processes ? 0 : bench_held();
     unsigned room = *count;
     *count = held > 0;
     if (*count > room) return INSUFFICIENT_SIZE;

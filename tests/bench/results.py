@@ -92,17 +92,61 @@ def figures_line(label: str, cells: dict[str, Cell], names: list[str]) -> list[s
 
 def queries_lines(results: Results, ours: list[str]) -> Iterator[list[str]]:
     for row, cells in results.items():
-        if row.section in (Section.BLOCKS, Section.CALLS):
+        if row.section in (Section.BLOCKS, Section.CALLS, Section.GROWTH):
             alike: dict[tuple[str, str], list[str]] = {}
             for name in (name for name in ours if cells[name].queries):
-                counts = (f"{count:.2g} `{query}`" for query, count in cells[name].queries.items())
+                counts = (f"{count:,.4g} `{query}`" for query, count in cells[name].queries.items())
                 alike.setdefault((", ".join(counts), number(cells[name].query_ns)), []).append(name)
             for (queries, nanoseconds), names in alike.items():
                 own = ", ".join(f"{name} {number(cells[name].own)}" for name in names)
-                yield [row.name, queries, nanoseconds, own]
+                # Among thousands of queries, the error in their time is larger than what is left.
+                yield [row.name, queries, nanoseconds, "" if row.section is Section.GROWTH else own]
+
+
+def growth(row: Row, name: str, results: Results) -> float | None:
+    """The whole cost of a call, queries and all, as a multiple of that in the smaller row.
+
+    From the fastest samples, because the two rows are not measured side by side.
+    """
+    if row.smaller is None or row.smaller not in results:
+        return None
+    small, large = (results[size] for size in (row.smaller, row))
+    return (large[BASELINE].fastest + large[name].fastest) / (
+        small[BASELINE].fastest + small[name].fastest
+    )
+
+
+def verdict(missed: int, judged: int) -> str:
+    return f"**missed** in {missed} of {judged}" if missed else "held"
+
+
+def growth_lines(results: Results, ours: list[str]) -> Iterator[list[str]]:
+    for row in results:
+        factors = [factor for name in ours if (factor := growth(row, name, results))]
+        if row.target and factors:
+            missed = sum(factor > row.target.most for factor in factors)
+            shown = (f"{factor:.1f}×" for factor in factors)
+            yield [row.name, *shown, f"{row.target.most}×", verdict(missed, len(factors))]
+
+
+def growth_target_line(target: Target, results: Results, ours: list[str]) -> list[str]:
+    factors = {
+        f"{row.name} ({name})": factor
+        for row in results
+        for name in ours
+        if row.target is target and (factor := growth(row, name, results))
+    }
+    if not factors:
+        return [target.description, "", "not measured", "", ""]
+    where, worst = max(factors.items(), key=lambda entry: entry[1])
+    missed = sum(factor > target.most for factor in factors.values())
+    found = f"{worst:.1f}×"
+    return [target.description, f"{target.most}×", found, where, verdict(missed, len(factors))]
 
 
 def target_line(target: Target, results: Results, ours: list[str]) -> list[str]:
+    if target in (Target.GROWTH, Target.REFUSAL):
+        return growth_target_line(target, results, ours)
     judged = [
         (row, name, cells[name])
         for row, cells in results.items()
@@ -114,7 +158,7 @@ def target_line(target: Target, results: Results, ours: list[str]) -> list[str]:
     if target is Target.LAUNCH:
         hooked = sorted({row.name for row, _, cell in judged if not cell.direct})
         found = f"intercepted: {', '.join(hooked)}" if hooked else "0: not intercepted"
-        return [target.description, "0", found, "", "**no**" if hooked else "yes"]
+        return [target.description, "0", found, "", "**missed**" if hooked else "held"]
     row, name, worst = max(judged, key=lambda entry: entry[2].own)
     missed = sum(cell.own > target.most for _, _, cell in judged)
     return [
@@ -122,7 +166,7 @@ def target_line(target: Target, results: Results, ours: list[str]) -> list[str]:
         f"{target.most} {row.section.unit}",
         f"{number(worst.own)} ±{number(worst.spread)} {row.section.unit}",
         f"{row.name} ({name})",
-        f"**no**, in {missed} of {len(judged)}" if missed else "yes",
+        verdict(missed, len(judged)),
     ]
 
 
@@ -142,10 +186,15 @@ def markdown(results: Results, columns: list[Column], cpu_timed: set[Row]) -> It
         ["", "Queries", "Their time (ns)", "Own cost (ns)"],
         queries_lines(results, ours),
     )
+    yield from table(
+        "Cost per call, as a multiple of that at a tenth the size",
+        ["", *ours, "At most", "Target"],
+        growth_lines(results, ours),
+    )
     # A report buys more than a cap, such as whose block it is, so it is judged by itself.
     for heading, judged in {
         "Targets, against vramcap's own cost": [name for name in ours if name != REPORTING],
         f"The same {REPORTING}": [REPORTING],
     }.items():
         lines = (target_line(target, results, judged) for target in Target)
-        yield from table(heading, ["", "At most", "Worst", "Where", "Holds"], lines)
+        yield from table(heading, ["", "At most", "Worst", "Where", "Target"], lines)
