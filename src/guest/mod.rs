@@ -5,3 +5,4 @@ pub mod elf;
 pub mod lifetime;
 pub mod loader;
 pub mod log;
+mod sanitizer;

@@ -46,6 +46,9 @@ fn say(message: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
+    if launch::Witness::is_this_process() {
+        return launch::Witness::serve().map_or(OWN_FAILURE.into(), |()| ExitCode::SUCCESS);
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {

@@ -18,7 +18,7 @@ macro_rules! embedded {
     };
 }
 
-const PRELOAD_NAME: &str = "libvramcap.so";
+pub(super) const PRELOAD_NAME: &str = "libvramcap.so";
 static PRELOAD: &[u8] = embedded!("libvramcap.so");
 static DRIVER: &[u8] = embedded!("libvramcap_sim_cuda.so");
 static NVML: &[u8] = embedded!("libvramcap_sim_nvml.so");

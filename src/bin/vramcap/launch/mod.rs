@@ -1,12 +1,17 @@
 //! Starting a program under the preload.
 
+mod descriptors;
 mod job;
 pub mod libraries;
 pub mod preloadable;
+mod processes;
+mod signals;
 mod simulate;
 mod supervise;
 pub mod trial;
+mod witness;
 
 pub use job::Job;
 pub use simulate::Simulate;
 pub use supervise::{could_not_start, end_as, supervise};
+pub use witness::Witness;

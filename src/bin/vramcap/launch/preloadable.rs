@@ -3,29 +3,28 @@
 use std::env;
 use std::ffi::{CString, OsStr};
 use std::fs::{File, Metadata};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use elf::abi::{DT_SONAME, PT_INTERP};
 use elf::endian::AnyEndian;
 use elf::file::Class;
 use vramcap_core::os;
 
+use super::libraries::PRELOAD_NAME;
+
 /// As deep as the kernel follows `#!` lines.
 const MOST_INTERPRETERS: usize = 4;
 const LONGEST_FIRST_LINE: u64 = 256;
+/// What glibc puts for `$PLATFORM` on x86-64.
+const PLATFORMS: [&str; 3] = ["x86_64", "haswell", "xeon_phi"];
 
 /// A warning, if `program` is known to ignore `LD_PRELOAD`.
 pub fn warning(program: &OsStr) -> Option<String> {
-    let mut path = find(program)?;
-    for _ in 0..MOST_INTERPRETERS {
-        match interpreter(&path) {
-            Some(next) if next.is_file() => path = next,
-            _ => break,
-        }
-    }
+    let path = executed(program)?;
     let (reason, children) = match raises_privileges(&path) {
         Some(reason) => (reason, "nor is anything that it starts"),
         None => (
@@ -36,6 +35,51 @@ pub fn warning(program: &OsStr) -> Option<String> {
     Some(format!(
         "warning: {path:?} {reason}, so it ignores LD_PRELOAD and is not capped, {children}"
     ))
+}
+
+/// musl's loader gives up on a program over a preload that needs glibc, but skips one that it cannot
+/// find. Only glibc's expands `$PLATFORM`, so with that in the path a musl program starts, and the
+/// glibc programs that it starts are capped.
+pub(super) fn hide_from_musl(command: &mut Command) -> io::Result<()> {
+    let preloads = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD");
+    let Some((_, Some(preloads))) = preloads else {
+        return Ok(());
+    };
+    if !executed(command.get_program()).is_some_and(|path| needs_musl(&path)) {
+        return Ok(());
+    }
+    let mut preloads: Vec<PathBuf> = env::split_paths(preloads).collect();
+    let Some(ours) = preloads
+        .iter_mut()
+        .find(|path| path.ends_with(PRELOAD_NAME))
+    else {
+        return Ok(());
+    };
+    ours.pop();
+    for platform in PLATFORMS {
+        match symlink(".", ours.join(platform)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+    }
+    ours.extend(["$PLATFORM", PRELOAD_NAME]);
+    command.env(
+        "LD_PRELOAD",
+        env::join_paths(preloads).map_err(io::Error::other)?,
+    );
+    Ok(())
+}
+
+/// The file that the kernel will load for `program`.
+fn executed(program: &OsStr) -> Option<PathBuf> {
+    let mut path = find(program)?;
+    for _ in 0..MOST_INTERPRETERS {
+        match interpreter(&path) {
+            Some(next) if next.is_file() => path = next,
+            _ => break,
+        }
+    }
+    Some(path)
 }
 
 fn find(program: &OsStr) -> Option<PathBuf> {
@@ -78,7 +122,25 @@ fn raises_privileges(path: &Path) -> Option<&'static str> {
     }
 }
 
+fn needs_musl(path: &Path) -> bool {
+    let loader = || {
+        let file = File::open(path).ok()?;
+        let elf = elf::ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
+        let named = elf
+            .segments()
+            .iter()
+            .find(|part| part.p_type == PT_INTERP)?;
+        let mut name = vec![0; named.p_filesz.min(libc::PATH_MAX as u64) as usize];
+        file.read_exact_at(&mut name, named.p_offset).ok()?;
+        Some(String::from_utf8_lossy(&name).into_owned())
+    };
+    loader().is_some_and(|name| name.contains("/ld-musl-"))
+}
+
 fn cannot_load_us(path: &Path) -> Option<&'static str> {
+    if needs_musl(path) {
+        return Some("is linked to musl");
+    }
     let mut file = elf::ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
     if file.ehdr.class == Class::ELF32 {
         return Some("is a 32-bit program");

@@ -1,204 +1,181 @@
 //! Stands between a command and whoever started us, so that neither notices: the terminal,
-//! signals and the exit status all pass through.
+//! signals, stops, descriptors and the exit status all pass through.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
-use std::mem::zeroed;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus};
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use libc::{c_int, pid_t, sigset_t};
+use libc::{SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, c_int, pid_t};
 use vramcap_core::report::Exit;
 
-/// Left to their defaults, so that the shell sees the job stop and go on.
-const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
-
-/// Rust's runtime ignores SIGPIPE before `main`, and gives children the default whatever we had.
-static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static NOTE_SIGPIPE: extern "C" fn() = {
-    extern "C" fn note() {
-        SIGPIPE_WAS_IGNORED.store(is_ignored(libc::SIGPIPE), Relaxed);
-    }
-    note
+use super::processes::{
+    adopt_orphans, children, exit_of, is_stopped, own_pid, parent, process_group, reap, send,
 };
+use super::signals::{self, HeldSignals, Signal};
+use super::witness::Witness;
+use super::{descriptors, preloadable};
 
-pub(super) fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: zeroes are a valid sigaction, and a null action only reads the present one.
-    unsafe {
-        let mut action: libc::sigaction = zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
-}
+const STOPS: [c_int; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
+const LONGEST_NAP: Duration = Duration::from_secs(3600);
 
 /// Runs `command` to its end, and with `wait_for_all` to the end of its descendants too.
 pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
-    let signals = HeldSignals::hold();
+    // Without one, as where /proc is missing, a signal to the process group may arrive twice.
+    let witness = Witness::start(&command).ok();
+    preloadable::hide_from_musl(&mut command)?;
+    descriptors::keep_closed_streams_closed(&mut command);
     if wait_for_all {
         adopt_orphans();
     }
-    let child = signals.spawn(&mut command)?;
-    let mut exit = None;
+    let signals = HeldSignals::hold_all_but(&[]);
+    let mut supervisor = Supervisor {
+        command: signals.spawn(&mut command)?,
+        exit: None,
+        witness,
+    };
+    // The verdict is still to be said.
+    descriptors::release_all_but(libc::STDERR_FILENO);
     loop {
-        let children_left = reap(|pid, status| {
-            if pid == child {
-                exit = exit_of(status);
-            }
-        });
-        if let Some(exit) = exit.filter(|_| !(wait_for_all && children_left)) {
+        supervisor.follow_children();
+        if let Some(exit) = supervisor.exit
+            && !(wait_for_all && supervisor.has_orphans())
+        {
             return Ok(exit);
         }
-        if let Some(signal) = signals.next_to_pass_on() {
-            for pid in if exit.is_none() {
-                vec![child]
-            } else {
-                children()
-            } {
-                // SAFETY: kill takes no pointers, and an unreaped child's pid is still its own.
-                unsafe { libc::kill(pid, signal) };
+        if let Some(signal) = signals.next_within(LONGEST_NAP) {
+            supervisor.pass_on(&signal);
+        }
+    }
+}
+
+struct Supervisor {
+    command: pid_t,
+    exit: Option<Exit>,
+    witness: Option<Witness>,
+}
+
+impl Supervisor {
+    fn follow_children(&mut self) {
+        let mut stopped_by = None;
+        reap(|pid, status| {
+            if pid == self.command {
+                (self.exit, stopped_by) = (exit_of(status), status.stopped_signal());
+            }
+        });
+        match stopped_by {
+            Some(SIGTTIN | SIGTTOU) if self.hand_over_the_terminal() => {}
+            Some(signal) => self.stop_with_the_command(signal),
+            None => {}
+        }
+    }
+
+    /// The shell waits for us, so it takes the terminal back only if we stop too.
+    fn stop_with_the_command(&self, signal: c_int) {
+        // Stopping would cancel a SIGCONT that is still to be passed on.
+        if let Some(resume) = Signal::take(SIGCONT, Duration::ZERO) {
+            self.pass_on(&resume);
+            if !is_stopped(self.command) {
+                return;
             }
         }
-    }
-}
-
-pub(super) fn adopt_orphans() {
-    // SAFETY: this prctl takes no pointers.
-    unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1) };
-}
-
-pub(super) fn exit_of(status: ExitStatus) -> Option<Exit> {
-    let signal = status.signal().map(Exit::Signal);
-    status.code().map(Exit::Code).or(signal)
-}
-
-/// Collects the children that have ended, and says whether any are left.
-pub(super) fn reap(mut ended: impl FnMut(pid_t, ExitStatus)) -> bool {
-    loop {
-        let mut status = 0;
-        // SAFETY: `status` is valid for writing.
-        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-            pid @ 1.. => ended(pid, ExitStatus::from_raw(status)),
-            none => return none == 0,
-        }
-    }
-}
-
-/// Our children, with the orphans that have become so.
-pub(super) fn children() -> Vec<pid_t> {
-    let own = std::process::id().to_string();
-    // The /proc of another PID namespace would name the wrong processes.
-    if std::fs::read_link("/proc/self").ok() != Some(own.as_str().into()) {
-        return Vec::new();
-    }
-    let is_ours = |pid: &pid_t| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        status.lines().any(|line| {
-            line.strip_prefix("PPid:")
-                .is_some_and(|parent| parent.trim() == own)
-        })
-    };
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(is_ours)
-        .collect()
-}
-
-/// How signals were set up when we started.
-#[derive(Clone, Copy)]
-struct Inherited {
-    mask: sigset_t,
-    on_child: libc::sighandler_t,
-}
-
-impl Inherited {
-    fn restore(&self) {
-        // SAFETY: both values came from the kernel, and the mask is valid for reading.
-        unsafe {
-            libc::signal(libc::SIGCHLD, self.on_child);
-            libc::sigprocmask(libc::SIG_SETMASK, &self.mask, null_mut());
-        }
-    }
-}
-
-/// Signals wait for us to take them, for as long as this lives.
-pub(super) struct HeldSignals {
-    held: sigset_t,
-    inherited: Inherited,
-}
-
-impl HeldSignals {
-    pub(super) fn hold() -> Self {
-        // SAFETY: zeroes are a valid sigset_t, and every pointer is to a local.
-        unsafe {
-            let (mut held, mut mask) = (zeroed(), zeroed());
-            libc::sigfillset(&mut held);
-            for signal in JOB_CONTROL {
-                libc::sigdelset(&mut held, signal);
-            }
-            libc::sigprocmask(libc::SIG_BLOCK, &held, &mut mask);
-            // An ignored SIGCHLD would throw the exit status away.
-            let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            Self {
-                held,
-                inherited: Inherited { mask, on_child },
-            }
+        match &self.witness {
+            Some(witness) => witness.watching(self.command, || signals::stop_by(signal)),
+            None => signals::stop_by(signal),
         }
     }
 
-    /// Starts `command` with signals as we found them.
-    pub(super) fn spawn(&self, command: &mut Command) -> io::Result<pid_t> {
-        let inherited = self.inherited;
-        // SAFETY: the closure makes only async-signal-safe system calls.
-        unsafe {
-            command.pre_exec(move || {
-                inherited.restore();
-                if SIGPIPE_WAS_IGNORED.load(Relaxed) {
-                    libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+    fn is_witness(&self, pid: pid_t) -> bool {
+        self.witness.as_ref().map(Witness::pid) == Some(pid)
+    }
+
+    fn orphans(&self) -> impl Iterator<Item = pid_t> {
+        children().into_iter().filter(|pid| !self.is_witness(*pid))
+    }
+
+    fn has_orphans(&mut self) -> bool {
+        self.orphans().next().is_some() || {
+            // /proc may not show them all. The kernel knows, but would count the witness.
+            self.witness = None;
+            reap(|_, _| ())
+        }
+    }
+
+    /// Whether the command has made a process group of its own, as `timeout` does, where without us
+    /// it would have stayed the leader of the job's.
+    fn command_has_left_the_job(&self) -> bool {
+        process_group(own_pid()) == own_pid() && process_group(self.command) == self.command
+    }
+
+    fn hand_over_the_terminal(&self) -> bool {
+        let handed = self.command_has_left_the_job()
+            && File::open("/dev/tty").is_ok_and(|terminal| {
+                let terminal = terminal.as_raw_fd();
+                // SAFETY: neither call takes a pointer.
+                unsafe {
+                    libc::tcgetpgrp(terminal) == own_pid()
+                        && libc::tcsetpgrp(terminal, self.command) == 0
                 }
-                // The one signal that cannot be passed on.
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            })
-        };
-        Ok(command.spawn()?.id() as pid_t)
+            });
+        if handed {
+            send(-self.command, SIGCONT);
+        }
+        handed
     }
 
-    pub(super) fn next_within(&self, time: Duration) -> Option<c_int> {
-        let time = libc::timespec {
-            tv_sec: time.as_secs() as i64,
-            tv_nsec: time.subsec_nanos().into(),
-        };
-        // SAFETY: the set and the timeout are valid for reading, and the details may be null.
-        Some(unsafe { libc::sigtimedwait(&self.held, null_mut(), &time) }).filter(|got| *got > 0)
+    fn pass_on(&self, signal: &Signal) {
+        let number = signal.number();
+        if number == SIGCHLD || self.is_witness(signal.sender()) {
+            return;
+        }
+        let to_the_group = self.was_sent_to_the_group(signal);
+        if is_undone(number) {
+            return;
+        }
+        if self.exit.is_some() {
+            let has_it = |pid| to_the_group && process_group(pid) == process_group(own_pid());
+            self.orphans()
+                .filter(|pid| !has_it(*pid))
+                .for_each(|pid| signal.send_to(pid));
+            // There is no longer a command to stop with.
+            if STOPS.contains(&number) {
+                signals::stop_by(number);
+            }
+        } else if to_the_group {
+            if self.command_has_left_the_job() {
+                send(-self.command, number);
+            }
+        } else if signal.sender() != self.command {
+            signal.send_to(self.command);
+        } else if let Some(parent) = parent() {
+            // The command meant its parent, as a server does to say that it is ready.
+            signal.send_to(parent);
+        }
     }
 
-    /// Waits for a signal. What the terminal sends has reached the command already, except a
-    /// hangup, which goes to the session's leader alone.
-    fn next_to_pass_on(&self) -> Option<c_int> {
-        // SAFETY: zeroes are a valid siginfo_t, and both pointers are valid for the call.
-        let (signal, info) = unsafe {
-            let mut info = zeroed();
-            (libc::sigwaitinfo(&self.held, &mut info), info)
+    fn was_sent_to_the_group(&self, signal: &Signal) -> bool {
+        let Some(witness) = &self.witness else {
+            return signal.is_from_the_keyboard();
         };
-        let from_terminal = info.si_code == libc::SI_KERNEL
-            && [libc::SIGINT, libc::SIGQUIT, libc::SIGWINCH].contains(&signal);
-        (signal > 0 && signal != libc::SIGCHLD && !from_terminal).then_some(signal)
+        let saw = witness.saw(signal);
+        // A second one that came meanwhile may have merged with the first there, and not here.
+        if saw && signal.number() < libc::SIGRTMIN() {
+            while let Some(repeat) = Signal::take(signal.number(), Duration::ZERO) {
+                witness.saw(&repeat);
+            }
+        }
+        saw || signal.is_from_the_keyboard()
     }
 }
 
-impl Drop for HeldSignals {
-    fn drop(&mut self) {
-        // One that arrived as the command ended was meant for it, and must not cost the report.
-        while self.next_within(Duration::ZERO).is_some() {}
-        self.inherited.restore();
+/// A stop and a SIGCONT cancel each other while pending, so the witness may have lost the earlier.
+fn is_undone(signal: c_int) -> bool {
+    match signal {
+        SIGCONT => STOPS.into_iter().any(signals::is_pending),
+        _ => STOPS.contains(&signal) && signals::is_pending(SIGCONT),
     }
 }
 

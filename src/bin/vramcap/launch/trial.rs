@@ -8,8 +8,12 @@ use std::time::{Duration, Instant};
 use libc::{c_int, pid_t};
 use vramcap_core::report::Exit;
 
-use super::supervise::{HeldSignals, adopt_orphans, children, exit_of, is_ignored, reap};
+use super::preloadable;
+use super::processes::{adopt_orphans, children, exit_of, reap, send};
+use super::signals::{HeldSignals, is_ignored};
 
+/// Left to their defaults, so that the shell sees the job stop and go on.
+const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 const ENDS_US: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 /// A process that is stuck in the driver cannot be killed, and is given up on after this.
 const LONGEST_KILL: Duration = Duration::from_secs(5);
@@ -26,7 +30,8 @@ pub enum Outcome {
 
 /// Runs `command`, with no input, until it and all its descendants have ended.
 pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcome> {
-    let signals = HeldSignals::hold();
+    preloadable::hide_from_musl(&mut command)?;
+    let signals = HeldSignals::hold_all_but(&JOB_CONTROL);
     adopt_orphans();
     let strangers = children();
     let ours = || {
@@ -47,7 +52,10 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcom
             break Outcome::TimedOut;
         }
         let signal = signals.next_within(time_left.unwrap_or(LONGEST_NAP).min(LONGEST_NAP));
-        if let Some(signal) = signal.filter(|signal| ends_us(*signal)) {
+        if let Some(signal) = signal
+            .map(|signal| signal.number())
+            .filter(|signal| ends_us(*signal))
+        {
             break Outcome::Interrupted(signal);
         }
     };
@@ -64,8 +72,7 @@ fn ends_us(signal: c_int) -> bool {
 }
 
 fn kill(child: pid_t) {
-    // SAFETY: kill takes no pointers, and an unreaped child's pid is still its own.
-    unsafe { libc::kill(child, libc::SIGKILL) };
+    send(child, libc::SIGKILL);
 }
 
 /// Each death makes the next generation our children.
