@@ -127,6 +127,18 @@ def test_what_an_old_driver_lacks_is_a_finding(bench):
     assert found["problems"] == ["No usable GPU: the driver has no cuDriverGetVersion"]
 
 
+def test_a_driver_without_the_newer_functions_is_still_examined(bench):
+    image = (bench.card_libraries / "libcuda.so.1").read_bytes()
+    for newer in b"cuGetProcAddress_v2", b"cuDeviceGetUuid_v2":
+        image = image.replace(newer + b"\0", newer[:-2] + b"xx\0")
+    (bench.folder / "libcuda.so.1").write_bytes(image)
+    found = doctor(bench, **with_library_in_front(bench, bench.folder / "libcuda.so.1"))
+    assert found["problems"] == []
+    assert found["devices"][0]["uuid"] == doctor(bench)["devices"][0]["uuid"]
+    assert routes(found)["get_proc_address_v2"] == "not_tried"
+    assert routes(found)["get_proc_address"] == "holds"
+
+
 def test_a_driver_that_does_not_load_is_a_finding(bench):
     (bench.folder / "libcuda.so.1").write_text("not a library")
     found = doctor(bench, **with_library_in_front(bench, bench.folder / "libcuda.so.1"))
