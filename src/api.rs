@@ -124,7 +124,7 @@ pub unsafe extern "C" fn vramcap_get_stats(
         }
         let stats = crate::driver::CUDA
             .loaded()
-            .and_then(|_| process.stats(cuda_ordinal));
+            .and_then(|_| process.view.stats(cuda_ordinal));
         let stats = stats.ok_or_else(|| {
             (
                 VRAMCAP_NO_DEVICE,
@@ -134,17 +134,17 @@ pub unsafe extern "C" fn vramcap_get_stats(
         let size = size.min(size_of::<vramcap_stats>());
         let filled = vramcap_stats {
             size: size as u64,
-            real_total: stats.real_total,
-            limit: stats.limit,
+            real_total: stats.group.real_total,
+            limit: stats.own_ceiling,
             total: stats.shown.total,
             free: stats.shown.free,
-            used: stats.used,
-            process_used: stats.process_used,
-            peak: stats.peak,
-            spilled: stats.spilled,
-            spilled_peak: stats.spilled_peak,
-            refusals: stats.refusals,
-            largest_refused: stats.largest_refused,
+            used: stats.group.used,
+            process_used: stats.own_use,
+            peak: stats.recent_peak,
+            spilled: stats.group.spilled,
+            spilled_peak: stats.group.spilled_peak,
+            refusals: stats.group.refusals,
+            largest_refused: stats.group.largest_refused,
         };
         // SAFETY: both sides hold at least `size` bytes.
         unsafe {
@@ -166,7 +166,8 @@ pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *m
         // SAFETY: as the caller promises.
         let (limit, token) = unsafe { (text(size_text), token.as_mut()) };
         let given = process
-            .lower_limit(&limit.unwrap_or_default())
+            .budgets
+            .lower(&limit.unwrap_or_default())
             .map_err(|cause| (VRAMCAP_INVALID_ARGUMENT, cause))?;
         token.into_iter().for_each(|token| *token = given);
         Ok(())
@@ -177,7 +178,7 @@ pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *m
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
     status(|process| {
-        process.restore_limit(token).then_some(()).ok_or_else(|| {
+        process.budgets.restore(token).then_some(()).ok_or_else(|| {
             (
                 VRAMCAP_INVALID_ARGUMENT,
                 format!("no limit has the token {token}"),
@@ -190,7 +191,9 @@ pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_reset_peak() -> c_int {
     status(|process| {
-        process.reset_peak();
+        for card in process.ledger.cards() {
+            process.ledger.reset_recent_peak(card);
+        }
         Ok(())
     })
 }
@@ -203,7 +206,9 @@ pub extern "C" fn vramcap_reset_peak() -> c_int {
 pub unsafe extern "C" fn vramcap_phase(name: *const c_char) -> c_int {
     status(|process| {
         // SAFETY: as the caller promises.
-        process.mark_phase(unsafe { text(name) }.as_deref());
+        process
+            .attribution
+            .mark_phase(unsafe { text(name) }.as_deref());
         Ok(())
     })
 }

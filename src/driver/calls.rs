@@ -6,42 +6,29 @@
 #![allow(non_snake_case)]
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use once_cell::race::OnceBox;
 
 use super::abi::*;
 use super::{CUDA, Library, NVML, Outcome, outcome};
 
-struct Functions<const N: usize> {
+struct Functions {
     library: &'static Library,
-    names: [&'static str; N],
-    addresses: [AtomicUsize; N],
-    resolved: AtomicBool,
+    names: &'static [&'static str],
+    addresses: OnceBox<Vec<Option<usize>>>,
 }
 
-impl<const N: usize> Functions<N> {
-    #[inline]
+impl Functions {
+    /// All are looked up at once, so that no later call needs the loader's lock. A missing library
+    /// is not remembered: the program may yet open it by a path that the loader would not search.
     fn address(&self, index: usize) -> Outcome<usize> {
-        if !self.resolved.load(Acquire) {
-            self.resolve();
-        }
-        Some(self.addresses[index].load(Relaxed))
-            .filter(|address| *address != 0)
-            .ok_or(self.library.lacks_function)
-    }
-
-    /// All at once, so that no later call needs the loader's lock. Rivals store the same values.
-    #[cold]
-    fn resolve(&self) {
-        // The program may yet open it by a path that the loader would not search.
-        let Some(library) = self.library.load() else {
-            return;
+        let look_up = || {
+            let library = self.library.load().ok_or(self.library.lacks_function)?;
+            let find =
+                |name: &&str| library.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
+            Outcome::Ok(Box::new(self.names.iter().map(find).collect()))
         };
-        for (name, address) in self.names.iter().zip(&self.addresses) {
-            let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default();
-            address.store(library.symbol(name).unwrap_or(0), Relaxed);
-        }
-        self.resolved.store(true, Release);
+        self.addresses.get_or_try_init(look_up)?[index].ok_or(self.library.lacks_function)
     }
 }
 
@@ -51,17 +38,15 @@ macro_rules! calls {
             use super::*;
 
             #[allow(non_camel_case_types, clippy::enum_variant_names)]
-            enum Index { $($name,)* Count }
+            enum Index { $($name,)* }
 
-            static FUNCTIONS: Functions<{ Index::Count as usize }> = Functions {
+            static FUNCTIONS: Functions = Functions {
                 library: &$library,
-                names: [$(concat!(stringify!($name), "\0")),*],
-                addresses: [const { AtomicUsize::new(0) }; Index::Count as usize],
-                resolved: AtomicBool::new(false),
+                names: &[$(concat!(stringify!($name), "\0")),*],
+                addresses: OnceBox::new(),
             };
 
-            $(#[inline]
-            pub $($unsafe)? fn $name($($argument: $type),*) -> Outcome {
+            $(pub $($unsafe)? fn $name($($argument: $type),*) -> Outcome {
                 let address = FUNCTIONS.address(Index::$name as usize)?;
                 // SAFETY: the library exports this signature under this name.
                 outcome(unsafe {

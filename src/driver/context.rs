@@ -4,7 +4,6 @@ use super::abi::*;
 use super::calls::cuda::*;
 use super::{Outcome, output};
 
-#[inline]
 pub fn current() -> Option<CUcontext> {
     output(cuCtxGetCurrent).ok().filter(|context| *context != 0)
 }

@@ -50,6 +50,6 @@ pub fn reserved(device: CUdevice) -> Outcome<u64> {
     Ok(bytes)
 }
 
-pub fn trim(device: CUdevice) {
-    let _ = relaxed(|| cuDeviceGraphMemTrim(device));
+pub fn trim(device: CUdevice) -> Outcome {
+    relaxed(|| cuDeviceGraphMemTrim(device))
 }

@@ -1,10 +1,9 @@
 //! Finds the driver and NVML. Once found, each stays loaded: we hold pointers into it.
 
 use std::ffi::CStr;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::abi::*;
+use crate::guest::address::Address;
 use crate::guest::elf::{self, Object};
 use crate::guest::loader::Handle;
 
@@ -15,7 +14,7 @@ pub struct Library {
     /// What a call gives when the library is not installed, and when it lacks the function.
     pub absent: CUresult,
     pub lacks_function: CUresult,
-    handle: AtomicUsize,
+    handle: Address,
 }
 
 pub static CUDA: Library = Library {
@@ -23,7 +22,7 @@ pub static CUDA: Library = Library {
     stem: "libcuda.so",
     absent: CUDA_ERROR_NO_DEVICE,
     lacks_function: CUDA_ERROR_NOT_FOUND,
-    handle: AtomicUsize::new(0),
+    handle: Address::new(),
 };
 
 pub static NVML: Library = Library {
@@ -31,15 +30,12 @@ pub static NVML: Library = Library {
     stem: "libnvidia-ml.so",
     absent: NVML_ERROR_LIBRARY_NOT_FOUND,
     lacks_function: NVML_ERROR_FUNCTION_NOT_FOUND,
-    handle: AtomicUsize::new(0),
+    handle: Address::new(),
 };
 
 impl Library {
     fn or_remember(&self, find: impl FnOnce() -> Option<Handle>) -> Option<Handle> {
-        if self.handle.load(Acquire) == 0 {
-            self.handle.store(find()?.0, Release);
-        }
-        Some(Handle(self.handle.load(Acquire)))
+        self.handle.get_or_find(|| Some(find()?.0)).map(Handle)
     }
 
     /// The library, if the process has loaded it.

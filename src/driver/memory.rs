@@ -120,7 +120,6 @@ pub mod vmm {
 pub mod pool {
     use super::*;
 
-    #[inline]
     pub fn current(device: CUdevice) -> Outcome<CUmemoryPool> {
         output(|pool| cuDeviceGetMemPool(pool, device))
     }
@@ -129,7 +128,6 @@ pub mod pool {
         relaxed(|| output(|pool| cuDeviceGetDefaultMemPool(pool, device)))
     }
 
-    #[inline]
     pub fn reserved(pool: CUmemoryPool) -> Outcome<u64> {
         let attribute = CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
         let mut bytes = 0u64;

@@ -15,13 +15,11 @@ pub use library::{CUDA, Library, NVML};
 /// A call's result, or the driver's error code.
 pub type Outcome<T = ()> = Result<T, abi::CUresult>;
 
-#[inline]
 pub fn outcome(code: abi::CUresult) -> Outcome {
     if code == 0 { Ok(()) } else { Err(code) }
 }
 
 /// Runs a call that writes one value.
-#[inline]
 fn output<T: Default>(call: impl FnOnce(&mut T) -> Outcome) -> Outcome<T> {
     let mut value = T::default();
     call(&mut value).map(|()| value)

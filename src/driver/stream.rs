@@ -6,7 +6,6 @@ use super::{Outcome, context, output};
 
 /// Runs `work` in relaxed capture mode. In any other, even reading a pool's size would
 /// invalidate a capture, whichever thread has begun it.
-#[inline]
 pub fn relaxed<T>(work: impl FnOnce() -> T) -> T {
     let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     let exchanged = cuThreadExchangeStreamCaptureMode(&mut mode).is_ok();
@@ -18,7 +17,6 @@ pub fn relaxed<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Also true of the legacy stream while using it would break a capture.
-#[inline]
 pub fn is_capturing(stream: CUstream) -> bool {
     match output(|status| cuStreamIsCapturing(stream, status)) {
         Ok(status) => status != CU_STREAM_CAPTURE_STATUS_NONE,
@@ -30,13 +28,21 @@ pub fn is_capture_error(code: CUresult) -> bool {
     (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).contains(&code)
 }
 
-#[inline]
 pub fn context_of(stream: CUstream) -> Option<CUcontext> {
     let is_named = stream > CU_STREAM_PER_THREAD;
     is_named
         .then(|| output(|context| cuStreamGetCtx(stream, context)).ok())
         .flatten()
         .or_else(context::current)
+}
+
+/// A number that no other living stream of the context has. Each thread's own stream has one handle.
+pub fn identity(stream: CUstream) -> usize {
+    match stream {
+        // SAFETY: pthread_self has no preconditions.
+        CU_STREAM_PER_THREAD => unsafe { libc::pthread_self() as usize },
+        _ => stream,
+    }
 }
 
 /// A point in a stream's work.

@@ -5,14 +5,13 @@
 
 use std::ffi::c_int;
 use std::mem::transmute;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, Register, RegisterRule,
     UnwindContext, UnwindSection, X86_64,
 };
 
+use super::address::Address;
 use super::elf::{self, Object};
 use super::loader::Handle;
 
@@ -22,17 +21,11 @@ const MAX_FRAMES: usize = 48;
 /// A larger step means that the unwind tables led off the stack.
 const MAX_FRAME_BYTES: usize = 1 << 20;
 
-static FIND_OBJECT: AtomicUsize = AtomicUsize::new(0);
-/// Reading unwind tables is most of a walk's cost. Only our own are remembered, by address: any
-/// other library may be unloaded, and its addresses used again.
-static OWN_STEPS: boxcar::Vec<(usize, Step)> = boxcar::Vec::new();
+static FIND_OBJECT: Address = Address::new();
 
 /// Does the one lookup that takes the loader's lock, ahead of any allocation.
 pub fn prepare() {
-    FIND_OBJECT.store(
-        Handle::GLOBAL.symbol(c"_dl_find_object").unwrap_or(0),
-        Relaxed,
-    );
+    FIND_OBJECT.get_or_find(|| Handle::GLOBAL.symbol(c"_dl_find_object"));
 }
 
 /// glibc's `dl_find_object`.
@@ -69,8 +62,8 @@ struct Step {
 #[inline(never)]
 pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
     type FindObject = unsafe extern "C" fn(usize, *mut Found) -> c_int;
-    // SAFETY: the cell holds 0 or glibc's `_dl_find_object`.
-    let find_object = unsafe { transmute::<usize, Option<FindObject>>(FIND_OBJECT.load(Relaxed)) }?;
+    // SAFETY: the cell holds glibc's `_dl_find_object`.
+    let find_object = unsafe { transmute::<usize, FindObject>(FIND_OBJECT.get()?) };
     let (address, stack, base);
     // SAFETY: this only copies registers, which Rust has no other way to read.
     unsafe {
@@ -82,10 +75,6 @@ pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
         base,
     };
     for _ in 0..MAX_FRAMES {
-        if let Some((_, (_, step))) = OWN_STEPS.iter().find(|(_, (at, _))| *at == frame.address) {
-            frame = frame.caller(*step)?;
-            continue;
-        }
         let mut found = Found::default();
         // SAFETY: `found` is valid for writing, and an object with a live frame stays loaded.
         let object = unsafe {
@@ -96,11 +85,7 @@ pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
         if !object.is_ours() && !CONDUITS.iter().any(|conduit| file.starts_with(conduit)) {
             return Some(name(file));
         }
-        let step = Step::at(frame.address, &found)?;
-        if object.is_ours() {
-            OWN_STEPS.push((frame.address, step));
-        }
-        frame = frame.caller(step)?;
+        frame = frame.caller(Step::at(frame.address, &found)?)?;
     }
     None
 }

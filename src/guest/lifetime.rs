@@ -49,13 +49,11 @@ pub unsafe trait ProcessState: Sync + Sized + 'static {
     /// Must not call the loader or the driver.
     fn make() -> Self;
 
-    #[inline]
     fn existing() -> Option<&'static Self> {
         // SAFETY: the pointer is null, or a leaked box of the only implementor.
         unsafe { STATE.load(Acquire).cast::<Self>().as_ref() }
     }
 
-    #[cold]
     fn get_or_make() -> &'static Self {
         static WATCHING: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
         // SAFETY: only pthread_once touches the word. Unlike std's `Once`, it survives a fork.

@@ -6,9 +6,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
+use super::address::Address;
 use super::elf::{self, Object};
 
 const RTLD_DL_LINKMAP: c_int = 2;
@@ -17,8 +16,8 @@ const RTLD_DL_LINKMAP: c_int = 2;
 /// because other libraries' constructors and `malloc` replacements call these before anything else.
 pub struct LoaderFunction {
     name: &'static CStr,
-    next: AtomicUsize,
-    glibc: AtomicUsize,
+    next: Address,
+    glibc: Address,
 }
 
 pub static DLSYM: LoaderFunction = LoaderFunction::new(c"dlsym");
@@ -29,30 +28,33 @@ impl LoaderFunction {
     const fn new(name: &'static CStr) -> Self {
         Self {
             name,
-            next: AtomicUsize::new(0),
-            glibc: AtomicUsize::new(0),
+            next: Address::new(),
+            glibc: Address::new(),
         }
     }
 
     /// Where the program's call would have gone without us.
-    #[inline]
     pub fn next(&self) -> usize {
-        remembered(&self.next, || {
-            let mut behind_us = false;
-            elf::initial_objects().find_map(|object| {
-                behind_us |= object.is_ours();
-                let counts = !object.is_ours() && (behind_us || is_glibc(object));
-                counts.then(|| object.address_of(self.name))?
+        self.next
+            .get_or_find(|| {
+                let mut behind_us = false;
+                elf::initial_objects().find_map(|object| {
+                    behind_us |= object.is_ours();
+                    let counts = !object.is_ours() && (behind_us || is_glibc(object));
+                    counts.then(|| object.address_of(self.name))?
+                })
             })
-        })
+            .unwrap_or(0)
     }
 
     fn glibc(&self) -> usize {
-        remembered(&self.glibc, || {
-            elf::initial_objects()
-                .filter(|object| is_glibc(object))
-                .find_map(|object| object.address_of(self.name))
-        })
+        self.glibc
+            .get_or_find(|| {
+                elf::initial_objects()
+                    .filter(|object| is_glibc(object))
+                    .find_map(|object| object.address_of(self.name))
+            })
+            .unwrap_or(0)
     }
 }
 
@@ -61,14 +63,6 @@ pub fn is_glibc(object: &Object) -> bool {
     [&b"libc.so"[..], b"libc-2.", b"libdl.so", b"libdl-2."]
         .iter()
         .any(|start| name.starts_with(start))
-}
-
-#[inline]
-fn remembered(cell: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> usize {
-    if cell.load(Relaxed) == 0 {
-        cell.store(find().unwrap_or(0), Relaxed);
-    }
-    cell.load(Relaxed)
 }
 
 /// A failure of our own must not turn up in the program's next `dlerror`.
@@ -146,6 +140,11 @@ pub fn object_at<'a>(address: usize) -> Option<&'a Object> {
         ) != 0;
         object.cast::<Object>().as_ref().filter(|_| known)
     }
+}
+
+/// Keeps the object that `address` lies in from being unloaded, since we hold on to the address.
+pub fn keep_loaded(address: &usize) {
+    let _ = object_at(*address).map(|object| Handle::loaded(object.path()));
 }
 
 /// The paths of all loaded libraries.

@@ -1,5 +1,6 @@
 //! Living inside someone else's process: its loader, its stack, its forks and its stderr.
 
+pub mod address;
 pub mod caller;
 pub mod elf;
 pub mod lifetime;

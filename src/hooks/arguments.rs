@@ -16,7 +16,6 @@ macro_rules! plain_arguments {
         impl Argument for $type {
             type Safe = Self;
 
-            #[inline]
             unsafe fn safe(self) -> Self {
                 self
             }
@@ -35,7 +34,6 @@ pub struct In<T>(*const T);
 impl<T> Argument for *mut T {
     type Safe = Out<T>;
 
-    #[inline]
     unsafe fn safe(self) -> Out<T> {
         Out(self)
     }
@@ -44,14 +42,12 @@ impl<T> Argument for *mut T {
 impl<T> Argument for *const T {
     type Safe = In<T>;
 
-    #[inline]
     unsafe fn safe(self) -> In<T> {
         In(self)
     }
 }
 
 impl<T: Copy> In<T> {
-    #[inline]
     pub fn get(self) -> Option<T> {
         // SAFETY: see `Argument::safe`.
         (!self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })
@@ -76,12 +72,10 @@ impl In<c_char> {
 }
 
 impl<T: Copy> Out<T> {
-    #[inline]
     pub fn is_null(self) -> bool {
         self.0.is_null()
     }
 
-    #[inline]
     pub fn get(self) -> Option<T> {
         In(self.0).get()
     }
@@ -90,7 +84,6 @@ impl<T: Copy> Out<T> {
         In(self.0).to_vec(count)
     }
 
-    #[inline]
     pub fn set(self, value: T) {
         if !self.is_null() {
             // SAFETY: see `Argument::safe`.
@@ -101,12 +94,10 @@ impl<T: Copy> Out<T> {
 
 impl<T: Word> Out<T> {
     /// What the driver wrote, or 0.
-    #[inline]
     pub fn read(self) -> u64 {
         self.get().map_or(0, Word::widen)
     }
 
-    #[inline]
     pub fn write(self, value: u64) {
         self.set(T::narrow(value));
     }
@@ -140,12 +131,10 @@ pub trait Word: Copy {
 macro_rules! words {
     ($($type:ty),*) => {$(
         impl Word for $type {
-            #[inline]
             fn widen(self) -> u64 {
                 self as u64
             }
 
-            #[inline]
             fn narrow(value: u64) -> Self {
                 value.try_into().unwrap_or(Self::MAX)
             }

@@ -44,11 +44,13 @@ pub(super) fn create(
     let Some(shape) = shape.get().filter(|_| !array.is_null()) else {
         return call();
     };
-    started_process()?.create_array(shape.in_3d(), levels, || {
-        call().map(|()| array.read() as usize)
-    })
+    started_process()?
+        .requests
+        .create_array(shape.in_3d(), levels, || {
+            call().map(|()| array.read() as usize)
+        })
 }
 
 pub(super) fn destroy(call: impl Call, array: usize) -> Outcome {
-    if_started(call, |process| process.destroy_array(array, call))
+    if_started(call, |process| process.requests.destroy_array(array, call))
 }

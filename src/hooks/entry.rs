@@ -3,26 +3,25 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::HOOKS;
 use crate::driver::abi::{CUDA_ERROR_UNKNOWN, CUresult};
 use crate::driver::{Library, Outcome};
-use crate::guest::loader::{self, Handle};
+use crate::guest::address::Address;
+use crate::guest::loader::{Handle, keep_loaded};
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether this thread is in a hook already: then the caller is the driver, or we are.
-#[inline]
 pub fn is_inside_hook() -> bool {
     INSIDE.get()
 }
 
 /// Runs our own code, with calls from it passing through the hooks untouched. None if it panicked.
-#[inline]
 pub fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
     INSIDE.with(|inside| {
         let was_inside = inside.replace(true);
@@ -39,9 +38,11 @@ pub struct Hook {
     pub since: i32,
     pub(super) export: *const (),
     /// The library's own function.
-    real: AtomicUsize,
+    real: Address,
     /// Where the program's call would have gone without us: `real`, or a later preload.
-    next: AtomicUsize,
+    next: Address,
+    /// The library has been searched for this function, which it may lack.
+    is_resolved: AtomicBool,
 }
 
 // SAFETY: the only pointer is to a function.
@@ -62,8 +63,9 @@ impl Hook {
             library,
             since,
             export,
-            real: AtomicUsize::new(0),
-            next: AtomicUsize::new(0),
+            real: Address::new(),
+            next: Address::new(),
+            is_resolved: AtomicBool::new(false),
         }
     }
 
@@ -83,7 +85,7 @@ impl Hook {
 
     /// The library's own function, if the library is loaded and has it.
     pub fn real(&self) -> Option<usize> {
-        if self.real.load(Acquire) == 0 {
+        if !self.is_resolved.load(Acquire) {
             Self::resolve(self.library, self.library.loaded()?);
         }
         self.known_real()
@@ -91,57 +93,43 @@ impl Hook {
 
     /// The same without the loader: none also if nothing has been resolved yet.
     pub(super) fn known_real(&self) -> Option<usize> {
-        Some(self.real.load(Acquire)).filter(|real| *real > LACKING)
+        self.real.get()
     }
 
     /// Finds all of a library's originals at once, so that no later call needs the loader's lock.
     pub fn resolve(library: &'static Library, handle: Handle) {
-        for hook in Self::of(library).filter(|hook| hook.real.load(Acquire) == 0) {
-            // A rival may have pointed the library's symbols at us meanwhile.
-            let real = handle
-                .symbol(hook.name)
-                .filter(|real| *real != hook.address());
-            let next = Handle::NEXT
-                .symbol(hook.name)
-                .filter(|next| *next != hook.address() && Some(*next) != real);
-            let _ = hook
+        for hook in Self::of(library).filter(|hook| !hook.is_resolved.load(Acquire)) {
+            // Another thread may have pointed the library's symbols at us meanwhile.
+            let is_other = |found: &usize| *found != hook.address();
+            let real = hook
                 .real
-                .compare_exchange(0, real.unwrap_or(LACKING), Release, Acquire);
-            hook.next.store(
-                next.inspect(|next| keep_loaded(*next))
-                    .or(hook.known_real())
-                    .unwrap_or(0),
-                Release,
-            );
+                .get_or_find(|| handle.symbol(hook.name).filter(is_other));
+            let next = Handle::NEXT.symbol(hook.name).filter(is_other);
+            let preload = next.filter(|next| Some(*next) != real);
+            hook.next
+                .get_or_find(|| preload.inspect(keep_loaded).or(real));
+            hook.is_resolved.store(true, Release);
         }
     }
 
     /// Takes a function that only `cuGetProcAddress` knows for the original.
     pub(super) fn adopt(&self, real: usize) {
-        if self
-            .real
-            .compare_exchange(LACKING, real, Release, Acquire)
-            .is_ok()
-        {
-            let _ = self.next.compare_exchange(0, real, Release, Acquire);
+        if self.is_resolved.load(Acquire) {
+            let real = self.real.get_or_find(|| Some(real));
+            self.next.get_or_find(|| real);
         }
     }
 
-    #[cold]
     fn find_next(&self) -> Outcome<usize> {
         // Called through a weak reference or a stub, before anyone has loaded the library.
         let Some(library) = self.library.load() else {
             return Handle::NEXT.symbol(self.name).ok_or(self.library.absent);
         };
         Self::resolve(self.library, library);
-        Some(self.next.load(Acquire))
-            .filter(|next| *next != 0)
-            .or(self.known_real())
-            .ok_or(self.library.lacks_function)
+        self.next.get().ok_or(self.library.lacks_function)
     }
 
     /// `forward` calls a function with the program's arguments, and `handle` is the handler.
-    #[inline]
     pub(super) fn enter(
         &self,
         forward: impl Fn(usize) -> CUresult,
@@ -150,20 +138,11 @@ impl Hook {
         if is_inside_hook() {
             return self.real().map_or(self.library.lacks_function, forward);
         }
-        let outcome = guarded(|| match self.next.load(Acquire) {
-            0 => handle(self.find_next()?),
-            next => handle(next),
-        });
+        let next = || self.next.get().map_or_else(|| self.find_next(), Ok);
+        let outcome = guarded(|| handle(next()?));
         outcome
             .unwrap_or(Err(CUDA_ERROR_UNKNOWN))
             .err()
             .unwrap_or(0)
     }
-}
-
-/// In `real`: the library is loaded, and has no such function.
-const LACKING: usize = 1;
-
-fn keep_loaded(address: usize) {
-    let _ = loader::object_at(address).map(|object| Handle::loaded(object.path()));
 }

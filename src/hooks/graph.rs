@@ -11,7 +11,9 @@ pub(super) fn instantiate(
     executable: Out<CUgraphExec>,
     graph: CUgraph,
 ) -> Outcome {
-    started_process()?.instantiate(graph, false, || call().map(|()| executable.read() as usize))
+    started_process()?
+        .graphs
+        .instantiate(graph, false, || call().map(|()| executable.read() as usize))
 }
 
 pub(super) fn instantiate_with(
@@ -25,7 +27,7 @@ pub(super) fn instantiate_with(
     };
     let uploads = given.flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD != 0;
     let reached_driver = std::cell::Cell::new(false);
-    let result = started_process()?.instantiate(graph, uploads, || {
+    let result = started_process()?.graphs.instantiate(graph, uploads, || {
         reached_driver.set(true);
         call().map(|()| executable.read() as usize)
     });
@@ -39,24 +41,23 @@ pub(super) fn instantiate_with(
     result
 }
 
-#[inline]
 pub(super) fn launch(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |process| process.launch(executable, call))
+    if_started(call, |process| process.graphs.launch(executable, call))
 }
 
 pub(super) fn destroy(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |process| process.destroy_executable(executable, call))
+    if_started(call, |process| process.graphs.destroy(executable, call))
 }
 
 pub(super) fn trim(call: impl Call, device: CUdevice) -> Outcome {
-    if_started(call, |process| process.trimming_graphs(device, call))
+    if_started(call, |process| process.graphs.trim_by(device, call))
 }
 
 /// Freeing a spilled block waits for its context, which would break a capture.
 pub(super) fn begin_capture(call: impl Call) -> Outcome {
     if_started(call, |process| {
-        process.capture_began();
-        call().inspect_err(|_| process.capture_ended())
+        process.spilled.capture_began();
+        call().inspect_err(|_| process.spilled.capture_ended())
     })
 }
 
@@ -67,7 +68,7 @@ pub(super) fn end_capture(call: impl Call) -> Outcome {
         (CUDA_ERROR_STREAM_CAPTURE_INVALIDATED..CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
             .contains(&code)
     }) {
-        existing_process().inspect(|process| process.capture_ended());
+        existing_process().inspect(|process| process.spilled.capture_ended());
     }
     result
 }

@@ -15,7 +15,7 @@ pub(super) fn memory<T: Word>(call: impl Call, free: Out<T>, total: Out<T>) -> O
         .filter(|_| size_of::<T>() == 8)
         .map(Word::widen)
         .or_else(|| context::free_memory().ok());
-    if let Some(shown) = started_process()?.shown_by_driver(real_free)? {
+    if let Some(shown) = started_process()?.view.by_driver(real_free)? {
         free.write(shown.free);
         total.write(shown.total);
     }
@@ -24,7 +24,7 @@ pub(super) fn memory<T: Word>(call: impl Call, free: Out<T>, total: Out<T>) -> O
 
 pub(super) fn total<T: Word>(call: impl Call, bytes: Out<T>, device: CUdevice) -> Outcome {
     call()?;
-    if let Some(total) = started_process()?.shown_total(device)? {
+    if let Some(total) = started_process()?.view.total(device)? {
         bytes.write(total);
     }
     Ok(())
@@ -32,12 +32,12 @@ pub(super) fn total<T: Word>(call: impl Call, bytes: Out<T>, device: CUdevice) -
 
 /// The total for the runtime's device properties; none leaves them as they are.
 pub fn shown_total(device: CUdevice) -> Option<u64> {
-    guarded(|| process().ok()?.shown_total(device).ok()?)?
+    guarded(|| process().ok()?.view.total(device).ok()?)?
 }
 
 /// Never a failure of ours: PyTorch asserts that NVML works while it words an error.
 fn shown_by_nvml(device: nvmlDevice_t, free: u64) -> Option<Shown> {
-    process().ok()?.shown_by_nvml(nvml::Device(device), free)
+    process().ok()?.view.by_nvml(nvml::Device(device), free)
 }
 
 pub(super) fn nvml_memory(

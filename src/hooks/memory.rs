@@ -7,13 +7,12 @@ use super::arguments::{In, Out, Word};
 use super::state::{existing_process, if_started, started_process};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
-use crate::policy::{Granted, Request};
+use crate::policy::Granted;
 
 /// What the driver is expected to round a row to, and what a spilled row is rounded to.
 const PITCH_ALIGNMENT: u64 = 512;
 
 impl<T: Word> Out<T> {
-    #[inline]
     pub(super) fn deliver(self, granted: Granted<u64>) {
         if let Granted::Spilled(value) = granted {
             self.write(value);
@@ -21,7 +20,6 @@ impl<T: Word> Out<T> {
     }
 }
 
-#[inline]
 pub(super) fn allocate<P: Word>(
     call: impl Call,
     pointer: Out<P>,
@@ -32,15 +30,11 @@ pub(super) fn allocate<P: Word>(
         return call();
     }
     // A stand-in's address does not fit the legacy ABI.
-    let request = Request {
-        size: size.widen(),
-        kind,
-        may_spill: kind == Kind::Plain && size_of::<P>() == 8,
-    };
+    let may_spill = kind == Kind::Plain && size_of::<P>() == 8;
+    let placed = || call().map(|()| (pointer.read(), size.widen()));
     started_process()?
-        .allocate(request, move || {
-            call().map(|()| (pointer.read(), size.widen()))
-        })
+        .requests
+        .allocate(size.widen(), kind, may_spill, placed)
         .map(|granted| pointer.deliver(granted))
 }
 
@@ -60,20 +54,16 @@ pub(super) fn allocate_pitched<P: Word, S: Word>(
         .checked_next_multiple_of(PITCH_ALIGNMENT)
         .unwrap_or(u64::MAX);
     let may_spill = size_of::<P>() == 8 && [4, 8, 16].contains(&element_size);
-    let request = Request {
-        size: expected_pitch.saturating_mul(height.widen()),
-        kind: Kind::Plain,
-        may_spill,
-    };
+    let size = expected_pitch.saturating_mul(height.widen());
     let placed = || call().map(|()| (pointer.read(), pitch.read().saturating_mul(height.widen())));
-    if let Granted::Spilled(address) = started_process()?.allocate(request, placed)? {
+    let requests = &started_process()?.requests;
+    if let Granted::Spilled(address) = requests.allocate(size, Kind::Plain, may_spill, placed)? {
         pointer.write(address);
         pitch.write(expected_pitch);
     }
     Ok(())
 }
 
-#[inline]
 pub(super) fn allocate_async(
     call: impl Call,
     pointer: Out<CUdeviceptr>,
@@ -85,20 +75,22 @@ pub(super) fn allocate_async(
         return call();
     }
     started_process()?
+        .requests
         .allocate_async(size as u64, pool, stream, || {
             call().map(|()| pointer.read())
         })
         .map(|granted| pointer.deliver(granted))
 }
 
-#[inline]
 pub(super) fn free(call: impl Call, pointer: impl Word, stream: Option<CUstream>) -> Outcome {
-    if_started(call, |process| process.free(pointer.widen(), stream, call))
+    if_started(call, |process| {
+        process.requests.free(pointer.widen(), stream, call)
+    })
 }
 
 pub(super) fn pin(call: impl Call, size: impl Word) -> Outcome {
     let result = call();
-    existing_process().inspect(|process| process.pinning_ended(size.widen(), result));
+    existing_process().inspect(|process| process.requests.pinning_ended(size.widen(), result));
     result
 }
 
@@ -112,18 +104,22 @@ pub(super) fn create_pool(
     pool.get()
         .zip(properties.get())
         .map_or(Ok(()), |(pool, properties)| {
-            process.pool_created(pool, &properties)
+            process.requests.pool_created(pool, &properties)
         })
 }
 
 pub(super) fn destroy_pool(call: impl Call, pool: CUmemoryPool) -> Outcome {
-    if_started(call, |process| process.destroy_pool(pool, call))
+    if_started(call, |process| process.pools.destroy(pool, call))
 }
 
-/// A trim, or a synchronisation: either may make pools shrink, which other members wait for.
-#[inline]
-pub(super) fn may_return_memory(call: impl Call) -> Outcome {
+pub(super) fn trim(call: impl Call, pool: CUmemoryPool) -> Outcome {
     call()?;
-    existing_process().inspect(|process| process.collect_returned_memory());
+    existing_process().inspect(|process| process.pools.trimmed(pool));
+    Ok(())
+}
+
+pub(super) fn synchronise(call: impl Call) -> Outcome {
+    call()?;
+    existing_process().inspect(|process| process.reclaimer.synchronised());
     Ok(())
 }

@@ -14,9 +14,8 @@ use crate::driver::abi::*;
 use crate::driver::{Outcome, memory};
 use crate::policy::SpilledRange;
 
-#[inline]
 fn spilled(pointer: CUdeviceptr) -> Option<SpilledRange> {
-    existing_process()?.spilled_range(pointer)
+    existing_process()?.spill.range(pointer)
 }
 
 fn correct(value: Untyped, attribute: u32, range: &SpilledRange) {
@@ -37,7 +36,6 @@ fn correct(value: Untyped, attribute: u32, range: &SpilledRange) {
     }
 }
 
-#[inline]
 pub(super) fn attribute(
     call: impl Call,
     value: Out<c_void>,
@@ -51,7 +49,6 @@ pub(super) fn attribute(
     }
 }
 
-#[inline]
 pub(super) fn attributes(
     call: impl Call,
     count: u32,

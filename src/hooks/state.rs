@@ -1,8 +1,10 @@
 //! Starts the policy on first use. If it cannot start, neither can CUDA.
 
 use tracing::error;
+use vramcap_core::report::Report;
 
 use super::Call;
+use super::entry::guarded;
 use crate::driver::Outcome;
 use crate::driver::abi::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_INITIALIZED};
 use crate::guest::lifetime::{self, ProcessState};
@@ -16,7 +18,7 @@ unsafe impl ProcessState for Started {
     fn make() -> Self {
         let started = Process::start();
         match &started {
-            Ok(process) if process.writes_report() => lifetime::at_exit(write_report),
+            Ok(process) if process.settings.report.is_some() => lifetime::at_exit(write_report),
             Ok(_) => {}
             Err(cause) => log::say(cause),
         }
@@ -24,14 +26,21 @@ unsafe impl ProcessState for Started {
     }
 }
 
+/// Writes the ledger as it stands. An enclosing `vramcap run` has the last word.
 extern "C" fn write_report() {
-    if super::guarded(|| existing_process().map(Process::write_report)).is_none() {
+    let write = |process: &Process| {
+        if let Some(path) = &process.settings.report
+            && let Err(cause) = Report::of(process.ledger).and_then(|report| report.write(path))
+        {
+            error!("cannot write the report to {path:?}: {cause}");
+        }
+    };
+    if guarded(|| existing_process().map(write)).is_none() {
         error!("the report could not be made");
     }
 }
 
 /// An error is why vramcap could not start.
-#[inline]
 pub fn process() -> Result<&'static Process, &'static str> {
     let started = Started::existing().unwrap_or_else(|| {
         caller::prepare();
@@ -41,19 +50,16 @@ pub fn process() -> Result<&'static Process, &'static str> {
 }
 
 /// For calls that may take memory, which fail closed.
-#[inline]
 pub(super) fn started_process() -> Outcome<&'static Process> {
     process().map_err(|_| CUDA_ERROR_NOT_INITIALIZED)
 }
 
 /// For calls that only concern what is on record already.
-#[inline]
 pub(super) fn existing_process() -> Option<&'static Process> {
     Started::existing()?.0.as_ref().ok()
 }
 
 /// Runs `handle` if there is anything on record, and otherwise just the call.
-#[inline]
 pub(super) fn if_started(
     call: impl Call,
     handle: impl FnOnce(&'static Process) -> Outcome,
@@ -66,7 +72,9 @@ pub(super) fn init(call: impl Call) -> Outcome {
     let process = process().map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
     call()?;
     if is_first {
-        process.warn_of_unknown_devices();
+        process
+            .cards
+            .warn_of_unknown_devices(&process.settings.budget);
     }
     Ok(())
 }

@@ -47,7 +47,6 @@ macro_rules! hooks {
 }
 
 /// In a `_ptsz` call, stream 0 is the thread's own.
-#[inline]
 fn per_thread(stream: CUstream) -> CUstream {
     if stream == 0 {
         CU_STREAM_PER_THREAD
@@ -104,15 +103,16 @@ hooks! {
         cuMemPoolCreate since 11020 (pool: *mut CUmemoryPool, properties: *const CUmemPoolProps)
             => memory::create_pool(pool, properties);
         cuMemPoolDestroy since 11020 (pool: CUmemoryPool) => memory::destroy_pool(pool);
-        cuMemPoolTrimTo since 11020 (pool: CUmemoryPool, keep: usize)
-            => memory::may_return_memory();
-        cuStreamSynchronize since 2000 (stream: CUstream) => memory::may_return_memory();
-        cuStreamSynchronize_ptsz since 7000 (stream: CUstream) => memory::may_return_memory();
-        cuEventSynchronize since 2000 (event: CUevent) => memory::may_return_memory();
-        cuCtxSynchronize since 2000 () => memory::may_return_memory();
-        cuCtxSynchronize_v2 since 13000 (handle: CUcontext) => memory::may_return_memory();
+        cuMemPoolTrimTo since 11020 (pool: CUmemoryPool, keep: usize) => memory::trim(pool);
+        cuStreamSynchronize since 2000 (stream: CUstream) => memory::synchronise();
+        cuStreamSynchronize_ptsz since 7000 (stream: CUstream) => memory::synchronise();
+        cuEventSynchronize since 2000 (event: CUevent) => memory::synchronise();
+        cuCtxSynchronize since 2000 () => memory::synchronise();
+        cuCtxSynchronize_v2 since 13000 (handle: CUcontext) => memory::synchronise();
 
         // Virtual memory
+        cuMemAddressReserve since 10020 (address: *mut CUdeviceptr, size: usize, alignment: usize, wanted: CUdeviceptr, flags: u64)
+            => vmm::reserve_addresses(size);
         cuMemCreate since 10020 (handle: *mut CUmemGenericAllocationHandle, size: usize, properties: *const CUmemAllocationProp, flags: u64)
             => vmm::create(handle, size, properties);
         cuMemRelease since 10020 (handle: CUmemGenericAllocationHandle) => vmm::release(handle);

@@ -8,7 +8,12 @@ use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::MemoryHandle;
 
-#[inline]
+pub(super) fn reserve_addresses(call: impl Call, size: usize) -> Outcome {
+    call()?;
+    existing_process().inspect(|process| process.segments.addresses_reserved(size as u64));
+    Ok(())
+}
+
 pub(super) fn create(
     call: impl Call,
     handle: Out<MemoryHandle>,
@@ -19,13 +24,13 @@ pub(super) fn create(
         return call();
     };
     started_process()?
-        .create(size as u64, &properties, || call().map(|()| handle.read()))
+        .requests
+        .create_handle(size as u64, &properties, || call().map(|()| handle.read()))
         .map(|granted| handle.deliver(granted))
 }
 
-#[inline]
 pub(super) fn release(call: impl Call, handle: MemoryHandle) -> Outcome {
-    if_started(call, |process| process.release(handle, call))
+    if_started(call, |process| process.vmm.release(handle, call))
 }
 
 pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize) -> Outcome {
@@ -33,6 +38,7 @@ pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize)
         return call();
     };
     process
+        .vmm
         .retain(address as u64, || call().map(|()| handle.read()))
         .map(|granted| handle.deliver(granted))
 }
@@ -45,12 +51,17 @@ pub(super) fn map(
     handle: MemoryHandle,
 ) -> Outcome {
     if_started(call, |process| {
-        process.map(address, size as u64, offset as u64, handle, call)
+        process.segments.mapped();
+        process
+            .vmm
+            .map(address, size as u64, offset as u64, handle, call)
     })
 }
 
 pub(super) fn unmap(call: impl Call, address: CUdeviceptr, size: usize) -> Outcome {
-    if_started(call, |process| process.unmap(address, size as u64, call))
+    if_started(call, |process| {
+        process.vmm.unmap(address, size as u64, call)
+    })
 }
 
 pub(super) fn set_access(
@@ -64,6 +75,7 @@ pub(super) fn set_access(
         // A count beyond any number of devices is what the driver objected to.
         let process = existing_process().filter(|_| count <= 1024).ok_or(code)?;
         process
+            .vmm
             .set_access_piecewise(address, size as u64, &access.to_vec(count))
             .unwrap_or(Err(code))
     })
@@ -71,7 +83,9 @@ pub(super) fn set_access(
 
 pub(super) fn map_tiles(call: impl Call, operations: Out<CUarrayMapInfo>, count: u32) -> Outcome {
     if_started(call, |process| {
-        process.map_tiles(&operations.to_vec(count as usize), call)
+        process
+            .vmm
+            .map_tiles(&operations.to_vec(count as usize), call)
     })
 }
 
@@ -82,7 +96,7 @@ pub(super) fn properties(
 ) -> Outcome {
     call()?;
     if let Some(asked_for) =
-        existing_process().and_then(|process| process.spilled_properties(handle))
+        existing_process().and_then(|process| process.vmm.spilled_properties(handle))
     {
         properties.set(asked_for);
     }
@@ -90,7 +104,7 @@ pub(super) fn properties(
 }
 
 pub(super) fn export(call: impl Call, handle: MemoryHandle) -> Outcome {
-    match existing_process().and_then(|process| process.spilled_properties(handle)) {
+    match existing_process().and_then(|process| process.vmm.spilled_properties(handle)) {
         Some(properties) if properties.requestedHandleTypes == 0 => Err(cannot_be_shared()),
         _ => call(),
     }

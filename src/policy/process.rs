@@ -1,48 +1,50 @@
-//! Everything that one process knows, from its first CUDA call on.
+//! Joins the group, and wires the components together. They live until the process ends, so that
+//! frees from exit handlers find them intact.
 
 use std::ffi::OsStr;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, OnceLock};
 
-use tracing::{error, info};
+use tracing::info;
 use vramcap_core::group;
-use vramcap_core::ledger::{Account, Ledger, Member};
-use vramcap_core::report::Report;
+use vramcap_core::ledger::{Ledger, Member};
+use vramcap_core::report::{Report, UNKNOWN};
 use vramcap_core::settings::Settings;
 
-use super::blocks::FreeInFlight;
-use super::books::Books;
-use super::brief_lock::{BriefGuard, BriefLock};
-use super::card::Cards;
-use super::contexts::Contexts;
-use super::control::Control;
-use super::graphs::Graphs;
-use super::page_gate::PageGate;
-use super::pools::Pools;
-use super::refusal::Refusals;
-use super::spill::Spills;
+use super::admit::Admission;
+use super::attribution::Attribution;
+use super::base::Unsettled;
+use super::device::{Cards, Contexts};
+use super::lifecycle::Lifecycle;
+use super::limits::Budgets;
+use super::memory::{Arrays, Blocks, Graphs, Pools, Segments, Vmm};
+use super::overhead::{Overhead, Probe};
+use super::reclaim::Reclaimer;
+use super::refusals::Refusals;
+use super::requests::Requests;
+use super::shown::View;
+use super::spill::{Host, Spill, SpilledBlocks, Splitter};
 use crate::guest::log;
 
+/// The components that hooks and the C API call.
 pub struct Process {
-    pub(super) settings: Settings,
-    pub(super) name: String,
-    pub(super) member: &'static Member,
-    pub(super) host: &'static Account<'static>,
-    pub(super) has_nvml: OnceLock<bool>,
-    pub(super) control: Control,
-    pub(super) cards: Cards,
-    pub(super) contexts: Contexts,
-    pub(super) pools: Pools,
-    pub(super) graphs: Graphs,
-    pub(super) spills: Spills,
-    pub(super) refusals: Refusals,
-    pub(super) frees_in_flight: Mutex<Vec<FreeInFlight>>,
-    pub(super) has_frees_in_flight: AtomicBool,
-    /// Calls in progress that give memory back before the books say so.
-    pub(super) unsettled: AtomicU64,
-    pub(super) page_gate: PageGate,
-    books: BriefLock<Books>,
+    pub settings: Settings,
+    pub ledger: &'static Ledger,
+    pub cards: &'static Cards,
+    pub budgets: &'static Budgets,
+    pub attribution: &'static Attribution,
+    pub pools: &'static Pools,
+    pub graphs: &'static Graphs,
+    pub vmm: &'static Vmm,
+    pub segments: &'static Segments,
+    pub spill: &'static Spill,
+    pub spilled: &'static SpilledBlocks,
+    pub lifecycle: &'static Lifecycle,
+    pub reclaimer: &'static Reclaimer,
+    pub requests: Requests,
+    pub view: View,
+}
+
+fn keep<T>(component: T) -> &'static T {
+    Box::leak(Box::new(component))
 }
 
 impl Process {
@@ -54,67 +56,107 @@ impl Process {
             Report::check_writable(path)?;
         }
         let name = program_name();
-        let member: &'static Member = Box::leak(Box::new(
-            join(&settings, &name).map_err(|error| error.to_string())?,
-        ));
+        let member = keep(join(&settings, &name).map_err(|error| error.to_string())?);
         if settings.report.is_some() {
             member.ledger().start_reporting();
         }
-        info!(
-            "{name} started, in group {}",
-            member.ledger().group().unwrap_or("(none)")
-        );
-        Ok(Self {
-            control: Control::new(&settings, member.ledger())?,
-            settings,
-            name,
-            member,
-            host: Box::leak(Box::new(member.host_account())),
-            has_nvml: OnceLock::new(),
-            cards: Cards::default(),
-            contexts: Contexts::default(),
-            pools: Pools::default(),
-            graphs: Graphs::default(),
-            spills: Spills::default(),
-            refusals: Refusals::default(),
-            frees_in_flight: Mutex::default(),
-            has_frees_in_flight: AtomicBool::new(false),
-            unsettled: AtomicU64::new(0),
-            page_gate: PageGate::default(),
-            books: BriefLock::default(),
-        })
+        let group = member.ledger().group().unwrap_or("(none)");
+        info!("{name} started, in group {group}");
+        Self::wire(settings, member, name)
     }
 
-    #[inline]
-    pub(super) fn ledger(&self) -> &'static Ledger {
-        self.member.ledger()
-    }
+    fn wire(settings: Settings, member: &'static Member, name: String) -> Result<Self, String> {
+        let ledger = member.ledger();
+        let unsettled = keep(Unsettled::default());
+        let cards = keep(Cards::new(member));
+        let contexts = keep(Contexts::default());
+        let budgets = keep(Budgets::new(&settings, ledger, contexts)?);
+        let attribution = keep(Attribution::new(ledger, name));
+        let refusals = keep(Refusals::new(member, contexts, budgets, attribution));
+        let admission = keep(Admission::new(contexts, budgets, refusals));
 
-    #[inline]
-    pub(super) fn books(&self) -> BriefGuard<'_, Books> {
-        self.books.lock()
-    }
+        let blocks = keep(Blocks::new(admission, attribution, unsettled));
+        let arrays = keep(Arrays::new(admission, blocks));
+        let pools = keep(Pools::new(admission, attribution, unsettled));
+        let graphs = keep(Graphs::new(cards, admission, attribution, unsettled));
+        let vmm = keep(Vmm::new(admission, attribution, unsettled));
+        let segments = keep(Segments::default());
 
-    /// Runs `work`, during which the driver's figures and our books may disagree.
-    pub(super) fn settling<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.unsettled.fetch_add(1, SeqCst);
-        let result = work();
-        self.unsettled.fetch_sub(1, SeqCst);
-        result
-    }
-
-    pub fn writes_report(&self) -> bool {
-        self.settings.report.is_some()
-    }
-
-    /// Writes the ledger as it stands. An enclosing `vramcap run` has the last word.
-    pub fn write_report(&self) {
-        let Some(path) = &self.settings.report else {
-            return;
+        let probe = Probe {
+            contexts,
+            admission,
+            pools,
+            unsettled,
         };
-        if let Err(cause) = Report::of(self.ledger()).and_then(|report| report.write(path)) {
-            error!("cannot write the report to {path:?}: {cause}");
-        }
+        let overhead = keep(Overhead::new(settings.overhead.clone(), probe));
+        let host = keep(Host::new(budgets, pools));
+        let splitter = Splitter {
+            contexts,
+            admission,
+            attribution,
+            host,
+        };
+        let spilled = keep(SpilledBlocks::new(unsettled));
+        let spill = keep(Spill::new(splitter, spilled, vmm));
+
+        let reclaimer = keep(Reclaimer {
+            blocks,
+            pools,
+            graphs,
+            spilled,
+            overhead,
+        });
+        admission.reclaim_with(reclaimer);
+        let lifecycle = keep(Lifecycle {
+            cards,
+            contexts,
+            refusals,
+            unsettled,
+            blocks,
+            arrays,
+            spilled,
+            overhead,
+        });
+        Ok(Self {
+            requests: Requests {
+                managed: settings.managed,
+                cards,
+                budgets,
+                refusals,
+                admission,
+                lifecycle,
+                blocks,
+                arrays,
+                pools,
+                vmm,
+                segments,
+                spill,
+                spilled,
+            },
+            view: View {
+                cards,
+                contexts,
+                budgets,
+                pools,
+                segments,
+                overhead,
+                lifecycle,
+                reclaimer,
+            },
+            settings,
+            ledger,
+            cards,
+            budgets,
+            attribution,
+            pools,
+            graphs,
+            vmm,
+            segments,
+            spill,
+            spilled,
+            lifecycle,
+            reclaimer,
+        })
     }
 }
 
@@ -132,7 +174,7 @@ fn program_name() -> String {
     let program = std::env::current_exe().unwrap_or_default();
     program
         .file_name()
-        .unwrap_or(OsStr::new(vramcap_core::report::UNKNOWN))
+        .unwrap_or(OsStr::new(UNKNOWN))
         .to_string_lossy()
         .into()
 }

@@ -4,14 +4,15 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::panic::catch_unwind;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::dlsym::{Found, Lookup};
 use super::scope;
 use super::trampolines::{SHIMS, Verdict};
+use crate::guest::address::Address;
 use crate::guest::elf::{self, Object};
-use crate::guest::loader::{self, Handle};
+use crate::guest::loader::{self, Handle, keep_loaded};
 use crate::hooks;
 
 /// `cudaErrorInsufficientDriver`, for a weak reference that has no runtime behind it.
@@ -67,7 +68,6 @@ impl Shim {
         self.export as usize
     }
 
-    #[inline]
     fn target(&'static self, caller: usize) -> Option<usize> {
         let key = (self.address(), LOADS.load(Relaxed));
         let applies = |binding: &Binding| {
@@ -79,7 +79,6 @@ impl Shim {
         }
     }
 
-    #[cold]
     fn bind(&self, caller: usize, key: (usize, u64)) -> Option<usize> {
         let target = self.in_scope_of(caller).or_else(|| self.in_any_runtime())?;
         let callers = scope::segment_at(caller).unwrap_or(caller..caller + 1);
@@ -98,7 +97,6 @@ impl Shim {
 
     /// A later preload comes first, as it would without us; then the caller's own runtime, whose
     /// version it was linked to; then a global one.
-    #[cold]
     fn in_scope_of(&self, caller: usize) -> Option<usize> {
         let global = Handle::NEXT.symbol(self.name);
         let caller = loader::object_at(caller);
@@ -134,7 +132,6 @@ impl Shim {
 
     /// For a caller with no runtime in its scope, as after a tail call. The oldest comes first: its
     /// structs are the smallest.
-    #[cold]
     fn in_any_runtime(&self) -> Option<usize> {
         let mut paths = loader::loaded_paths();
         paths.sort_by_cached_key(|path| (!is_runtime(path), elf::file_name(path).to_vec()));
@@ -161,11 +158,6 @@ impl Shim {
             ),
         )
     }
-}
-
-/// For a target that its caller does not depend on, and so may outlive.
-fn keep_loaded(target: &usize) {
-    let _ = loader::object_at(*target).map(|object| Handle::loaded(object.path()));
 }
 
 fn is_runtime(path: &CStr) -> bool {
@@ -218,11 +210,12 @@ type GetProperties = unsafe extern "C" fn(*mut u8, c_int) -> c_int;
 
 /// The runtimes' functions that have been looked up by name. A pointer cannot carry its runtime
 /// along, so each gets a function of ours to itself.
-static BOUND: [AtomicUsize; 8] = [const { AtomicUsize::new(0) }; 8];
+static BOUND: [Address; 8] = [const { Address::new() }; 8];
 
 unsafe extern "C" fn call_bound<const SLOT: usize>(properties: *mut u8, device: c_int) -> c_int {
-    // SAFETY: the slot was filled before this function's address was handed out.
-    unsafe { get_properties(BOUND[SLOT].load(Relaxed), properties, device) }
+    // SAFETY: a slot holds a runtime's function, and the arguments are the caller's.
+    let call = |target| unsafe { get_properties(target, properties, device) };
+    BOUND[SLOT].get().map_or(NO_RUNTIME as c_int, call)
 }
 
 fn bound_to(target: usize) -> Option<usize> {
@@ -236,9 +229,7 @@ fn bound_to(target: usize) -> Option<usize> {
         call_bound::<6>,
         call_bound::<7>,
     ];
-    let claim = |slot: &AtomicUsize| {
-        slot.compare_exchange(0, target, Relaxed, Relaxed).is_ok() || slot.load(Relaxed) == target
-    };
+    let claim = |slot: &Address| slot.get_or_find(|| Some(target)) == Some(target);
     BOUND
         .iter()
         .position(claim)

@@ -17,7 +17,6 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    #[inline]
     pub fn jump(target: usize) -> Self {
         Self { target, answer: 0 }
     }

@@ -1,59 +1,50 @@
 //! The settings that a group shares, and what they come to on one card.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use crate::key::{Key, with_settings};
 use crate::per_device::{Identity, PerDevice, Selector};
-use crate::settings::Key;
 
 /// Stands for a size that was not set.
 pub const UNLIMITED: u64 = u64::MAX;
 
 /// Sizes as they were given, before any card is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Budget([PerDevice; Budget::KEYS.len()]);
+pub struct Budget(BTreeMap<Key, PerDevice>);
 
 impl Budget {
-    pub const KEYS: [Key; 6] = [
-        Key::Limit,
-        Key::Headroom,
-        Key::Advertise,
-        Key::Spill,
-        Key::SpillMin,
-        Key::SpillAbove,
-    ];
-
     /// Lays `text` over what `key` holds.
     pub fn set(&mut self, key: Key, text: &str) -> Result<(), String> {
-        let position = Self::KEYS.iter().position(|known| *known == key);
-        let position = position.ok_or("this setting belongs to a process, not to its group")?;
-        let sizes = PerDevice::parse(text, key.grammar())?;
-        if key == Key::Spill && sizes.depends_on_the_card() {
-            return Err("spill is host memory: give one size, with no device and no %".into());
+        let grammar = key.grammar();
+        let grammar = grammar.ok_or("this setting belongs to a process, not to its group")?;
+        let sizes = PerDevice::parse(text, grammar)?;
+        if !key.is_per_device() && sizes.depends_on_the_card() {
+            return Err(format!(
+                "{} is host memory: give one size, with no device and no %",
+                key.name()
+            ));
         }
-        self.0[position].overlay(sizes);
+        self.0.entry(key).or_default().overlay(sizes);
         Ok(())
     }
 
     /// Each setting that was given.
     pub fn given(&self) -> impl Iterator<Item = (Key, &PerDevice)> {
-        Self::KEYS
-            .into_iter()
-            .zip(&self.0)
-            .filter(|(_, sizes)| sizes.is_given())
-    }
-
-    fn get(&self, key: Key) -> Option<&PerDevice> {
-        self.given()
-            .find(|(given, _)| *given == key)
-            .map(|(_, sizes)| sizes)
+        self.0.iter().map(|(key, sizes)| (*key, sizes))
     }
 
     /// The text of one setting; empty if it was not given.
     pub fn spell(&self, key: Key) -> String {
-        self.get(key)
-            .map(|sizes| sizes.spell(key.grammar()))
-            .unwrap_or_default()
+        let given = self.0.get(&key).zip(key.grammar());
+        given.map_or_else(String::new, |(sizes, grammar)| sizes.spell(grammar))
+    }
+
+    /// Each setting that was given, by name, as it would be written.
+    pub fn spelled(&self) -> BTreeMap<String, String> {
+        let spell = |key: &Key| (key.name().into(), self.spell(*key));
+        self.0.keys().map(spell).collect()
     }
 
     /// Every card that a setting singles out.
@@ -65,29 +56,18 @@ impl Budget {
     /// What this asks for beyond `inherited`: an inherited value asks for nothing.
     pub fn beyond(&self, inherited: &Budget) -> Budget {
         let mut asked = self.clone();
-        for (sizes, inherited) in asked.0.iter_mut().zip(&inherited.0) {
-            if sizes == inherited {
-                *sizes = PerDevice::default();
-            }
-        }
+        asked
+            .0
+            .retain(|key, sizes| inherited.0.get(key) != Some(sizes));
         asked
     }
 
     pub fn bytes(&self, key: Key, card: &Identity) -> Option<u64> {
-        self.get(key)?.bytes(card)
+        self.0.get(&key)?.bytes(card)
     }
 
-    pub fn limits(&self, card: &Identity) -> Limits {
-        let bytes = |key, unset| self.bytes(key, card).unwrap_or(unset);
-        Limits {
-            real_total: card.real_total,
-            limit: bytes(Key::Limit, UNLIMITED),
-            headroom: bytes(Key::Headroom, 0),
-            advertise: bytes(Key::Advertise, UNLIMITED),
-            spill: bytes(Key::Spill, 0),
-            spill_min: bytes(Key::SpillMin, 0),
-            spill_above: bytes(Key::SpillAbove, UNLIMITED),
-        }
+    fn covers(&self, key: Key, card: &Identity) -> bool {
+        self.0.get(&key).is_some_and(|sizes| sizes.covers(card))
     }
 }
 
@@ -122,18 +102,49 @@ impl FromStr for Budget {
     }
 }
 
-/// A budget in bytes, on one card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    pub real_total: u64,
-    pub limit: u64,
-    pub headroom: u64,
-    pub advertise: u64,
-    /// 0 is off.
-    pub spill: u64,
-    pub spill_min: u64,
-    pub spill_above: u64,
+macro_rules! limits {
+    (
+        group { $($key:ident $size:ident ($none:literal, $zero:literal, $unset:expr, $stricter:ident) $help:literal)* }
+        process $_:tt
+    ) => {
+        /// A budget in bytes, on one card.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct Limits {
+            pub real_total: u64,
+            $(#[doc = $help] pub $size: u64,)*
+        }
+
+        impl Budget {
+            pub fn limits(&self, card: &Identity) -> Limits {
+                Limits {
+                    real_total: card.real_total,
+                    $($size: self.bytes(Key::$key, card).unwrap_or($unset),)*
+                }
+            }
+        }
+
+        impl Limits {
+            /// These limits, with whatever `asked` makes stricter.
+            pub fn tightened(mut self, asked: &Budget, card: &Identity) -> Self {
+                let other = asked.limits(card);
+                $(if asked.covers(Key::$key, card) {
+                    self.$size = self.$size.$stricter(other.$size);
+                })*
+                self
+            }
+
+            /// The settings in `asked` that would loosen these limits, and so have no effect.
+            pub fn loosened_by(&self, asked: &Budget, card: &Identity) -> Vec<Key> {
+                let (other, kept) = (asked.limits(card), self.tightened(asked, card));
+                [$((Key::$key, other.$size != kept.$size)),*]
+                    .into_iter()
+                    .filter_map(|(key, differs)| (differs && asked.covers(key, card)).then_some(key))
+                    .collect()
+            }
+        }
+    };
 }
+with_settings!(limits);
 
 impl Limits {
     /// False when vramcap only watches.
@@ -157,43 +168,6 @@ impl Limits {
         self.advertise
             .min(self.ceiling())
             .min(self.real_total.saturating_sub(withheld))
-    }
-
-    /// These limits, with whatever `asked` makes stricter.
-    pub fn tightened(self, asked: &Budget, card: &Identity) -> Self {
-        let other = asked.limits(card);
-        Self {
-            real_total: self.real_total,
-            limit: self.limit.min(other.limit),
-            headroom: self.headroom.max(other.headroom),
-            advertise: self.advertise.min(other.advertise),
-            spill: if asked.get(Key::Spill).is_some() {
-                self.spill.min(other.spill)
-            } else {
-                self.spill
-            },
-            spill_min: self.spill_min.max(other.spill_min),
-            spill_above: self.spill_above.min(other.spill_above),
-        }
-    }
-
-    /// The settings in `asked` that would loosen these limits, and so have no effect.
-    pub fn loosened_by(&self, asked: &Budget, card: &Identity) -> Vec<Key> {
-        let other = asked.limits(card);
-        let loosens = |key: &Key| match key {
-            Key::Limit => other.limit > self.limit,
-            Key::Headroom => other.headroom < self.headroom,
-            Key::Advertise => other.advertise > self.advertise,
-            Key::Spill => other.spill > self.spill,
-            Key::SpillMin => other.spill_min < self.spill_min,
-            _ => other.spill_above > self.spill_above,
-        };
-        asked
-            .given()
-            .filter(|(_, sizes)| sizes.covers(card))
-            .map(|(key, _)| key)
-            .filter(loosens)
-            .collect()
     }
 }
 

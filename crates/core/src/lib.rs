@@ -1,6 +1,8 @@
 //! Sizes, settings and the ledger: everything that needs no driver.
 //!
 //! The preloaded library writes the ledger; the command only reads it, apart from its budget.
+//! Imports run one way: `report` and `settings`, `snapshot` and `group`, `ledger`, `budget`, `key`,
+//! then sizes, text and `os`.
 
 #![deny(unsafe_code)]
 
@@ -10,11 +12,14 @@ compile_error!("vramcap runs on x86-64 Linux with glibc only (WSL included)");
 pub mod budget;
 pub mod group;
 pub mod host_memory;
+mod key;
 pub mod ledger;
 #[allow(unsafe_code)]
 pub mod os;
+pub mod overhead;
 pub mod per_device;
 pub mod report;
 pub mod settings;
 pub mod size;
+pub mod snapshot;
 pub mod text;

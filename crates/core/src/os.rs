@@ -5,8 +5,7 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
 use std::ptr::{NonNull, null_mut};
-
-use crate::ledger::layout::State;
+use std::sync::atomic::AtomicU64;
 
 pub fn user_id() -> u32 {
     // SAFETY: geteuid has no preconditions.
@@ -35,12 +34,10 @@ pub fn now_us() -> u64 {
 }
 
 /// The same, up to a timer tick behind, at a fraction of the cost.
-#[inline]
 pub fn coarse_now_us() -> u64 {
     read_clock(libc::CLOCK_MONOTONIC_COARSE)
 }
 
-#[inline]
 fn read_clock(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec {
         tv_sec: 0,
@@ -112,15 +109,21 @@ pub(crate) fn is_locked(file: &File, start: u64, length: u64) -> bool {
         .map_or(true, |lock| lock.l_type != libc::F_UNLCK as libc::c_short)
 }
 
-/// The ledger's memory.
-pub(crate) struct Mapping(NonNull<State>);
+/// A type that can live in memory which other processes write.
+///
+/// # Safety
+/// It consists of atomics alone, so any bytes are a valid value.
+pub(crate) unsafe trait Shareable: Sync {}
 
-// SAFETY: `State` consists of atomics alone.
-unsafe impl Send for Mapping {}
+/// A `T` in mapped memory.
+pub(crate) struct Mapping<T: Shareable>(NonNull<T>);
+
+// SAFETY: the mapping is owned, and gives only shared references to a type that is `Sync`.
+unsafe impl<T: Shareable> Send for Mapping<T> {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl<T: Shareable> Sync for Mapping<T> {}
 
-impl Mapping {
+impl<T: Shareable> Mapping<T> {
     pub(crate) fn private() -> io::Result<Self> {
         Self::new(
             libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
@@ -128,7 +131,7 @@ impl Mapping {
         )
     }
 
-    /// The caller has checked that `file` is as long as a `State`.
+    /// Before the first use, the caller has checked that `file` is as long as a `T`.
     pub(crate) fn shared(file: &File) -> io::Result<Self> {
         Self::new(libc::MAP_SHARED, file.as_raw_fd())
     }
@@ -137,39 +140,45 @@ impl Mapping {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping, at an address that the kernel picks, disturbs nothing.
         let address =
-            unsafe { libc::mmap(null_mut(), size_of::<State>(), access, flags, descriptor, 0) };
+            unsafe { libc::mmap(null_mut(), size_of::<T>(), access, flags, descriptor, 0) };
         let address = NonNull::new(address).filter(|_| address != libc::MAP_FAILED);
         address
             .map(|address| Self(address.cast()))
             .ok_or_else(io::Error::last_os_error)
     }
-
-    /// Keeps this mapping, and so the file lock that it holds, out of forked children.
-    pub(crate) fn keep_from_children(&self) -> io::Result<()> {
-        // SAFETY: the range is this mapping's own.
-        check(unsafe {
-            libc::madvise(
-                self.0.as_ptr().cast(),
-                size_of::<State>(),
-                libc::MADV_DONTFORK,
-            )
-        })
-    }
 }
 
-impl Deref for Mapping {
-    type Target = State;
+impl<T: Shareable> Deref for Mapping<T> {
+    type Target = T;
 
-    #[inline]
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &T {
         // SAFETY: the mapping lives as long as `self`, and any bytes are valid atomics.
         unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for Mapping {
+impl<T: Shareable> Drop for Mapping<T> {
     fn drop(&mut self) {
         // SAFETY: no reference from `deref` outlives `self`.
-        unsafe { libc::munmap(self.0.as_ptr().cast(), size_of::<State>()) };
+        unsafe { libc::munmap(self.0.as_ptr().cast(), size_of::<T>()) };
+    }
+}
+
+// SAFETY: it is an atomic.
+unsafe impl Shareable for AtomicU64 {}
+
+/// A lock on one byte of a file, held through a mapping. So it survives a closed descriptor, ends
+/// at `exec` or death, and is not inherited by a forked child.
+pub(crate) struct HeldByte {
+    _mapping: Mapping<AtomicU64>,
+}
+
+impl HeldByte {
+    pub(crate) fn lock(file: File, byte: u64) -> io::Result<Self> {
+        let mapping = Mapping::<AtomicU64>::shared(&file)?;
+        // SAFETY: the range is the mapping's own.
+        check(unsafe { libc::madvise(mapping.0.as_ptr().cast(), 1, libc::MADV_DONTFORK) })?;
+        try_lock_byte(&file, byte)?;
+        Ok(Self { _mapping: mapping })
     }
 }

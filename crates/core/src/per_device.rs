@@ -135,10 +135,6 @@ impl PerDevice {
         *self = stronger;
     }
 
-    pub fn is_given(&self) -> bool {
-        self.others.is_some() || !self.named.is_empty()
-    }
-
     pub fn depends_on_the_card(&self) -> bool {
         !self.named.is_empty() || matches!(self.others, Some(Some(Size::Millionths(_))))
     }

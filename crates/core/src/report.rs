@@ -9,17 +9,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::budget::Budget;
+pub use crate::ledger::BytesByKind;
+pub use crate::ledger::history::*;
 use crate::ledger::{CardId, Ledger, OverheadMethod};
+use crate::snapshot::Snapshot;
 use crate::{host_memory, os};
 
 pub use read::{MAX_BYTES, ReadError};
 
 pub const FORMAT_VERSION: u64 = 1;
-/// Stands for a name that could not be found out.
-pub const UNKNOWN: &str = "unknown";
-
-pub type BytesByKind = BTreeMap<String, u64>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -52,112 +50,25 @@ pub enum Exit {
     Signal(i32),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Phase {
-    /// None where a phase ends and no other begins.
-    pub name: Option<String>,
-    pub at_ms: u64,
-    pub pid: u32,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Device {
-    pub uuid: String,
-    pub index: u32,
-    pub name: String,
-    pub real_total: u64,
-    /// False when vramcap only watched; `limit` is then the whole card.
-    pub capped: bool,
-    /// The ceiling that was enforced.
-    pub limit: u64,
-    /// The total that programs were shown.
-    pub total: u64,
-    pub headroom: u64,
-    /// What programs outside the group held at its first look, if that could be read.
-    pub others: Option<u64>,
-    pub overhead_methods: Vec<OverheadMethod>,
-    pub peak: u64,
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
     pub peak_makeup: PeakMakeup,
-    /// The bound on spilling; 0 is off.
-    pub spill: u64,
-    pub spilled_peak: u64,
-    pub refusals: u64,
-    pub largest_refused: u64,
     /// The latest last.
     pub refusal_groups: Vec<RefusalGroup>,
     pub timeline: Vec<Sample>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PeakMakeup {
-    pub at_ms: u64,
-    pub by_kind: BytesByKind,
-    pub by_process: Vec<Holder>,
-    pub by_library: Vec<Holder>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holder {
-    pub name: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pid: Option<u32>,
-    pub bytes: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Refuser {
-    #[default]
-    Vramcap,
-    Driver,
-    /// The driver, asked for pinned host memory.
-    PinnedHost,
-}
-
-/// Refusals of one size and caller, with the state at the latest of them.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct RefusalGroup {
-    pub size: u64,
-    pub caller: String,
-    pub by: Refuser,
-    /// The `CUresult` that the program got.
-    pub code: u32,
-    pub count: u64,
-    /// How many were followed within a second by a grant of at least this size.
-    pub recovered: u64,
-    pub first_ms: u64,
-    pub last_ms: u64,
-    pub pid: u32,
-    pub process: String,
-    pub phase: Option<String>,
-    /// The ceiling and the total of that process, which may be below its group's.
-    pub limit: u64,
-    pub total: u64,
-    pub used: u64,
-    pub used_by_kind: BytesByKind,
-    pub real_free: Option<u64>,
-}
-
-/// The highest use within a stretch of time. Stretches with no change are left out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sample {
-    pub at_ms: u64,
-    pub until_ms: u64,
-    pub used: u64,
-    pub by_kind: BytesByKind,
-    /// The use from the end of this stretch until the next; none unless a report was asked for.
-    pub after: Option<u64>,
 }
 
 impl Report {
     /// An error means that the ledger is damaged.
     pub fn of(ledger: &Ledger) -> io::Result<Self> {
         let budget = ledger.budget().map_err(io::Error::other)?;
-        let devices: Vec<Device> = ledger
+        let devices = ledger
             .cards()
             .into_iter()
-            .map(|card| Device::of(ledger, card, &budget))
-            .collect();
+            .map(|card| Device::of(ledger, card));
+        let devices = devices.collect::<io::Result<Vec<_>>>()?;
         Ok(Self {
             format_version: FORMAT_VERSION,
             vramcap_version: env!("CARGO_PKG_VERSION").into(),
@@ -166,10 +77,7 @@ impl Report {
             exit: None,
             started_unix_ms: ledger.started_unix_ms(),
             duration_ms: ledger.elapsed_ms(),
-            settings: budget
-                .given()
-                .map(|(key, _)| (key.name().into(), budget.spell(key)))
-                .collect(),
+            settings: budget.spelled(),
             processes: ledger.joined(),
             host_available: Some(host_memory::available()),
             phases: ledger.phases(),
@@ -222,30 +130,26 @@ fn draft_beside(path: &Path) -> io::Result<(fs::File, PathBuf)> {
 }
 
 impl Device {
-    fn of(ledger: &Ledger, card: CardId, budget: &Budget) -> Self {
-        let identity = ledger.identity(card);
-        let limits = budget.limits(&identity);
+    fn of(ledger: &Ledger, card: CardId) -> io::Result<Self> {
+        // The peak is taken with its makeup, so that the two agree while members go on.
         let (peak, peak_makeup) = ledger.peak_makeup(card);
-        Self {
-            uuid: identity.uuid,
-            index: identity.index,
-            name: identity.name,
-            real_total: identity.real_total,
-            capped: limits.is_capped(),
-            limit: limits.ceiling(),
-            total: limits.total(ledger.others(card).unwrap_or(0)),
-            headroom: limits.headroom,
-            others: ledger.others(card),
-            overhead_methods: ledger.overhead_methods(card),
-            peak,
+        Ok(Self {
+            snapshot: Snapshot {
+                peak,
+                ..Snapshot::of(ledger, card)?
+            },
             peak_makeup,
-            spill: limits.spill,
-            spilled_peak: ledger.spilled_peak(card),
-            refusals: ledger.refusals(card),
-            largest_refused: ledger.largest_refused(card),
             refusal_groups: ledger.refusal_groups(card),
             timeline: ledger.timeline(card),
-        }
+        })
+    }
+}
+
+impl std::ops::Deref for Device {
+    type Target = Snapshot;
+
+    fn deref(&self) -> &Snapshot {
+        &self.snapshot
     }
 }
 

@@ -1,55 +1,55 @@
-//! A member's account on one card, or on the host, and the reservations made against it.
+//! A member's account on one card, or for the host memory that stands in for that card's.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::layout::{HOST, Holding};
-use super::protocol::{Ceilings, Counter, MAX_BYTES, Share};
-use super::{ByKind, CardId, Ledger, Member};
+use super::layout::{HOST, Holding, library_key};
+use super::protocol::{Ceilings, Counter, Share};
+use super::{ByKind, CardId, Kind, Ledger, Member, NameId, Reservation};
 
 pub struct Account<'a> {
-    pub(super) member: &'a Member,
-    /// None on the host.
-    pub(super) card: Option<CardId>,
-    pub(super) holding: &'a Holding,
-    pub(super) share: Share<'a, AtomicU64>,
+    member: &'a Member,
+    card: CardId,
+    /// The card's place among a member's holdings, or the host's.
+    index: usize,
+    holding: &'a Holding,
+    share: Share<'a, AtomicU64>,
+    changes: AtomicU64,
 }
 
 impl Member {
     pub fn account(&self, card: CardId) -> Account<'_> {
-        self.account_of(Some(card))
+        self.account_at(card, card.index())
     }
 
-    /// Where spilled bytes are reserved, whichever card they stand in for.
-    pub fn host_account(&self) -> Account<'_> {
-        self.account_of(None)
+    /// For what is spilled from `card`. All cards' spilled bytes share one bound.
+    pub fn host_account(&self, card: CardId) -> Account<'_> {
+        self.account_at(card, HOST)
     }
 
-    fn account_of(&self, card: Option<CardId>) -> Account<'_> {
-        let index = card.map_or(HOST, CardId::index);
+    fn account_at(&self, card: CardId, index: usize) -> Account<'_> {
         let holding = &self.slot().holdings[index];
-        let share = Share {
-            total: &self.ledger.state.totals[index].0.0,
-            held: &holding.held.0,
-        };
         Account {
             member: self,
             card,
+            index,
             holding,
-            share,
+            share: Share {
+                total: &self.ledger.state.totals[index].0.0,
+                held: &holding.held.0,
+            },
+            changes: AtomicU64::new(0),
         }
     }
 }
 
 impl<'a> Account<'a> {
-    #[inline]
-    pub(super) fn ledger(&self) -> &'a Ledger {
+    fn ledger(&self) -> &'a Ledger {
         &self.member.ledger
     }
 
     fn sum(&self, figure: impl Fn(&Holding) -> u64) -> u64 {
-        self.ledger()
-            .sum(self.card.map_or(HOST, CardId::index), figure)
+        self.ledger().sum(self.index, figure)
     }
 
     /// What all members hold, calls in flight included.
@@ -75,7 +75,6 @@ impl<'a> Account<'a> {
     }
 
     /// What this member holds, calls in flight included.
-    #[inline]
     pub fn held(&self) -> u64 {
         self.holding.held.get()
     }
@@ -96,42 +95,116 @@ impl<'a> Account<'a> {
         group.min(ceilings.own.saturating_sub(self.held()))
     }
 
-    /// Sets `bytes` aside if they fit. The dead are swept away before any refusal.
-    #[inline(always)]
-    pub fn reserve(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
-        let admitted = bytes == 0
-            || self.share.reserve_quickly(bytes, ceilings)
-            || self.reserve_slowly(bytes, ceilings);
-        admitted.then(|| self.resume(bytes))
+    /// Whether use is more than `allowance` above either ceiling.
+    pub fn is_above(&self, ceilings: Ceilings, allowance: u64) -> bool {
+        let group = ceilings.group.saturating_add(allowance);
+        self.held() > ceilings.own.saturating_add(allowance)
+            || (self.share.cached_total() > group && self.held_by_group() > group)
     }
 
-    #[cold]
-    fn reserve_slowly(&self, bytes: u64, ceilings: Ceilings) -> bool {
-        if bytes > ceilings.group.min(ceilings.own) {
-            return false;
-        }
-        self.ledger().sweep();
-        self.recount();
-        self.share
-            .reserve_exactly(bytes, ceilings, || self.held_by_group())
+    /// Sets `bytes` aside if they fit. The dead are swept away before any refusal.
+    pub fn reserve(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
+        self.reserve_or_count(bytes, ceilings, || self.ledger().sweep())
+    }
+
+    /// The same just after a refusal, which has swept already.
+    pub fn reserve_again(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
+        self.reserve_or_count(bytes, ceilings, || ())
+    }
+
+    fn reserve_or_count(
+        &self,
+        bytes: u64,
+        ceilings: Ceilings,
+        sweep: impl FnOnce(),
+    ) -> Option<Reservation<'_>> {
+        let by_counting = || {
+            sweep();
+            self.recount();
+            self.share
+                .reserve_exactly(bytes, ceilings, || self.held_by_group())
+        };
+        let admitted = bytes == 0
+            || self.share.reserve_quickly(bytes, ceilings)
+            || (bytes <= ceilings.group.min(ceilings.own) && by_counting());
+        admitted.then(|| Reservation::of(self, bytes))
     }
 
     /// Charges `bytes` that the driver has already taken.
     pub fn force(&self, bytes: u64) -> Reservation<'_> {
-        self.share.force(bytes);
-        self.resume(bytes)
+        let mut reservation = Reservation::of(self, 0);
+        reservation.resize(bytes);
+        reservation
     }
 
-    /// A reservation for `bytes` that are already held.
-    #[inline]
-    pub(super) fn resume(&self, bytes: u64) -> Reservation<'_> {
-        Reservation {
-            account: self,
-            word: bytes.min(MAX_BYTES),
+    /// Turns recorded bytes back into a reservation: drop it once the driver has freed them, or
+    /// commit it again if the driver would not.
+    pub fn withdraw(&self, bytes: u64, kind: Kind, library: NameId) -> Reservation<'_> {
+        self.shift_record(-(bytes as i64), kind, library);
+        self.changes.fetch_add(1, SeqCst);
+        Reservation::of(self, bytes)
+    }
+
+    pub(super) fn record(&self, bytes: u64, kind: Kind, library: NameId) {
+        self.changes.fetch_add(1, SeqCst);
+        self.shift_record(bytes as i64, kind, library);
+        let ledger = self.ledger();
+        if self.index == HOST {
+            ledger.sweep_if_due();
+            let peak = &ledger.card(self.card).spilled_peak;
+            peak.raise(ledger.spilled(self.card));
+        } else if self.share.cached_total() > ledger.recent_peak(self.card) {
+            // The cached total only hints at a peak: it also counts the dead, and calls in flight.
+            ledger.look_for_peak(self.card);
+            if self.share.cached_total() > self.held_by_group() {
+                self.recount();
+            }
         }
     }
 
-    pub(super) fn recount(&self) {
+    /// A number that changes whenever the record does; none while anything is reserved.
+    ///
+    /// It is advanced only while a reservation is open, so two equal readings have no change
+    /// between them.
+    pub fn settled_version(&self) -> Option<u64> {
+        let version = self.changes.load(SeqCst);
+        (self.held() == self.by_kind().sum() && self.changes.load(SeqCst) == version)
+            .then_some(version)
+    }
+
+    fn shift_record(&self, by: i64, kind: Kind, library: NameId) {
+        let slot = self.member.slot();
+        if self.index == HOST {
+            return slot.holdings[self.card.index()].spilled.shift(by);
+        }
+        self.holding.kinds[kind as usize].shift(by);
+        if !self.ledger().is_reporting() {
+            return;
+        }
+        self.ledger().follow(self.card);
+        if library != NameId::UNKNOWN {
+            let key = library_key(self.card.index(), library.0);
+            // Entries are never given up, so that a library is counted either always or never.
+            let mut entries = slot.libraries.iter();
+            if let Some([_, bytes]) = entries.find(|[entry, _]| entry.claim(key)) {
+                bytes.shift(by);
+            }
+        }
+    }
+
+    pub(super) fn shift_held(&self, by: i64) {
+        if by < 0 {
+            self.share.release(by.unsigned_abs());
+        } else {
+            self.share.force(by.unsigned_abs());
+        }
+    }
+
+    pub(super) fn shift_arriving(&self, by: i64) {
+        self.holding.arriving.shift(by);
+    }
+
+    fn recount(&self) {
         if !self.member.recounting.swap(true, Acquire) {
             self.share
                 .recount(self.member.index as u16 + 1, || self.held_by_group());
@@ -142,9 +215,8 @@ impl<'a> Account<'a> {
     /// Runs `make`, which makes a context, where the other members can see that it is going on.
     pub fn while_starting_context<T>(&self, make: impl FnOnce() -> T) -> T {
         let step = |change: i64| {
-            self.holding.contexts_starting.add(change as u64);
-            self.card
-                .map(|card| self.ledger().card(card).context_events.add(1));
+            self.holding.contexts_starting.shift(change);
+            self.ledger().card(self.card).context_events.add(1);
         };
         step(1);
         let made = make();
@@ -154,74 +226,5 @@ impl<'a> Account<'a> {
 
     pub fn set_contexts(&self, count: usize) {
         self.holding.contexts.set(count as u64);
-    }
-}
-
-/// Bytes that are charged but not yet on record. Dropping it gives them back.
-///
-/// Two words, so that it travels in registers.
-#[must_use]
-pub struct Reservation<'a> {
-    pub(super) account: &'a Account<'a>,
-    /// The bytes, and [`ANNOUNCED`].
-    word: u64,
-}
-
-const ANNOUNCED: u64 = 1 << 63;
-
-impl Reservation<'_> {
-    #[inline(always)]
-    pub fn bytes(&self) -> u64 {
-        self.word & !ANNOUNCED
-    }
-
-    /// Tells whoever reads the real free figure that these bytes are about to leave it.
-    /// That lasts until the reservation is committed, changed or dropped.
-    pub fn announce(&mut self) {
-        self.retract();
-        self.account.holding.arriving.add(self.word);
-        self.word |= ANNOUNCED;
-    }
-
-    #[inline(always)]
-    fn retract(&mut self) {
-        if self.word & ANNOUNCED != 0 {
-            self.word = self.bytes();
-            self.account.holding.arriving.0.fetch_sub(self.word, SeqCst);
-        }
-    }
-
-    /// Ends the reservation, and leaves its bytes charged.
-    #[inline(always)]
-    pub(super) fn keep(mut self) -> u64 {
-        self.retract();
-        std::mem::ManuallyDrop::new(self).word
-    }
-
-    /// Takes over the bytes of another reservation on the same account.
-    #[inline]
-    pub fn absorb(&mut self, other: Self) {
-        self.retract();
-        self.word += other.keep();
-    }
-
-    /// Gives back the excess over `bytes`, or charges the shortfall whatever the ceiling.
-    #[inline(always)]
-    pub fn resize(&mut self, bytes: u64) {
-        self.retract();
-        let bytes = bytes.min(MAX_BYTES);
-        if bytes < self.word {
-            self.account.share.release(self.word - bytes);
-        } else if bytes > self.word {
-            self.account.share.force(bytes - self.word);
-        }
-        self.word = bytes;
-    }
-}
-
-impl Drop for Reservation<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.resize(0);
     }
 }

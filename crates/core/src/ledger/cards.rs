@@ -13,7 +13,6 @@ use crate::per_device::{Identity, uuid_digits};
 pub struct CardId(u8);
 
 impl CardId {
-    #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0) % MAX_CARDS
     }
@@ -35,7 +34,7 @@ impl Ledger {
     /// Finds or makes the card's entry. Rivals write the same values, so none waits for another.
     pub fn register(&self, card: &Identity) -> io::Result<CardId> {
         let key = key_of(uuid_digits(&card.uuid).unwrap_or(&card.uuid).bytes());
-        let claim = |entry: &layout::Card| entry.key.swap(0, key) || entry.key.get() == key;
+        let claim = |entry: &layout::Card| entry.key.claim(key);
         let index = self.state.cards.iter().position(claim).ok_or_else(|| {
             io::Error::other(format!("a group holds at most {MAX_CARDS} devices"))
         })?;
@@ -50,7 +49,6 @@ impl Ledger {
         Ok(CardId(index as u8))
     }
 
-    #[inline]
     pub(super) fn card(&self, card: CardId) -> &layout::Card {
         &self.state.cards[card.index()]
     }
@@ -73,6 +71,10 @@ impl Ledger {
             name: entry.name.get(),
             real_total: entry.real_total.get(),
         }
+    }
+
+    pub fn real_total(&self, card: CardId) -> u64 {
+        self.card(card).real_total.get()
     }
 
     /// Puts CUDA's own total in place of one worked out from NVML's.

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::Word;
+use super::layout::{KINDS, Word};
 
-pub const KINDS: usize = Kind::ALL.len();
+pub type BytesByKind = BTreeMap<String, u64>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Plain,
     Managed,
@@ -18,7 +18,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Kind; 7] = [
+    pub const ALL: [Kind; KINDS] = [
         Kind::Plain,
         Kind::Managed,
         Kind::Array,
@@ -66,7 +66,7 @@ impl ByKind {
     }
 
     /// The kinds that hold anything, by name.
-    pub fn named(&self) -> BTreeMap<String, u64> {
+    pub fn named(&self) -> BytesByKind {
         let held = Kind::ALL.into_iter().filter(|kind| self.of(*kind) > 0);
         held.map(|kind| (kind.name().to_owned(), self.of(kind)))
             .collect()

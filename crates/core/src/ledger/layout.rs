@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::kind::KINDS;
+use crate::os::Shareable;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"vramcap\0");
 pub const FORMAT_VERSION: u64 = 1;
@@ -18,6 +18,7 @@ pub const MAX_CARDS: usize = 32;
 pub const HOST: usize = MAX_CARDS;
 pub const TIMELINE_BUCKETS: usize = 2048;
 pub const HEALTH_SECONDS: usize = 4096;
+pub const KINDS: usize = 7;
 pub const PEAK_HOLDERS: usize = 16;
 
 /// One value in shared memory. What is stored before it is visible to whoever reads it.
@@ -25,12 +26,10 @@ pub const PEAK_HOLDERS: usize = 16;
 pub struct Word(pub AtomicU64);
 
 impl Word {
-    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Acquire)
     }
 
-    #[inline]
     pub fn set(&self, value: u64) {
         self.0.store(value, Release);
     }
@@ -40,9 +39,18 @@ impl Word {
         self.0.fetch_add(amount, SeqCst)
     }
 
+    pub fn shift(&self, by: i64) {
+        self.add(by as u64);
+    }
+
     /// Whether `value` is a new highest.
     pub fn raise(&self, value: u64) -> bool {
         value > self.get() && self.0.fetch_max(value, SeqCst) < value
+    }
+
+    /// Whether the word holds `key`, which it is given if it was 0.
+    pub fn claim(&self, key: u64) -> bool {
+        (self.get() == 0 && self.swap(0, key)) || self.get() == key
     }
 
     /// Whether the word still held `from`.
@@ -105,6 +113,10 @@ pub struct State {
     pub slots: [Slot; MAX_MEMBERS],
     pub histories: [History; MAX_CARDS],
 }
+
+#[allow(unsafe_code)]
+// SAFETY: every field is made of `Word`s.
+unsafe impl Shareable for State {}
 
 impl State {
     pub const HEADER: Range<usize> = 0..offset_of!(State, slots);
@@ -199,6 +211,11 @@ pub struct Slot {
     pub holdings: [Holding; MAX_CARDS + 1],
     /// A card and a library's name, and the bytes that it asked for there.
     pub libraries: [[Word; 2]; 48],
+}
+
+/// The key of an entry in [`Slot::libraries`].
+pub fn library_key(card: usize, name: u16) -> u64 {
+    ((card as u64) << 16) | u64::from(name)
 }
 
 #[repr(C)]

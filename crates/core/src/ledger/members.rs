@@ -1,22 +1,20 @@
-//! Members' slots. A member is alive while the kernel holds the lock on its ticket's byte.
+//! Members' slots: taking one, and adding up over all of them.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::layout::{Holding, MAX_MEMBERS, Slot, State};
 use super::{ByKind, CardId, Ledger, NameId};
-use crate::os;
+use crate::os::HeldByte;
 
 const READY: u64 = 1;
-/// Spaces out sweeps that only freshen a figure, so that polling stays cheap in a large group.
-const SWEEP_PAUSE_PER_MEMBER_US: u64 = 25;
 
 /// This process's place in a ledger.
 pub struct Member {
     pub(super) ledger: Ledger,
     pub(super) index: usize,
     pub(super) recounting: AtomicBool,
+    _lock_in_shard: Option<HeldByte>,
 }
 
 impl Member {
@@ -48,13 +46,16 @@ impl Member {
         slot.owner.add(READY);
         ledger.state.joined.add(1);
         Ok(Self {
+            _lock_in_shard: ledger
+                .file
+                .as_ref()
+                .and_then(|file| file.lock_in_shard(index)),
             ledger,
             index,
             recounting: AtomicBool::new(false),
         })
     }
 
-    #[inline]
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
@@ -109,16 +110,10 @@ impl Ledger {
         )))
     }
 
-    fn used_slots(&self) -> impl Iterator<Item = &Slot> {
-        self.state
-            .slots
-            .iter()
-            .take(self.state.slots_used.get() as usize)
-    }
-
     /// The slots of those not yet known to be dead.
     pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.used_slots()
+        self.state.slots[..self.slots_used()]
+            .iter()
             .filter(|slot| slot.owner.get() & READY != 0)
     }
 
@@ -132,36 +127,5 @@ impl Ledger {
     /// The members as of the last [`Self::sweep`].
     pub fn members(&self) -> impl Iterator<Item = MemberView<'_>> {
         self.slots().map(|slot| MemberView { ledger: self, slot })
-    }
-
-    /// Frees the slots of the dead, and with them their bytes.
-    pub fn sweep(&self) {
-        let Some(file) = &self.file else { return };
-        let own = file.ticket();
-        let is_other = |owner: u64| owner != 0 && Some(owner >> 1) != own;
-        let owners = self.used_slots().map(|slot| (slot, slot.owner.get()));
-        let mut others = owners.filter(|(_, owner)| is_other(*owner)).peekable();
-        if others.peek().is_none() {
-            return;
-        }
-        // Opened anew each time, because programs close descriptors that they do not own.
-        let Ok(probe) = file.reopen(false) else {
-            return;
-        };
-        for (slot, owner) in others {
-            if !os::is_locked(&probe, owner >> 1, 1) {
-                slot.owner.swap(owner, 0);
-            }
-        }
-    }
-
-    /// Sweeps, unless that was done a moment ago.
-    pub fn sweep_if_due(&self) {
-        let slots = self.state.slots_used.get().min(MAX_MEMBERS as u64);
-        if slots > 1 && os::now_us() >= self.next_sweep_us.load(Relaxed) {
-            self.sweep();
-            self.next_sweep_us
-                .store(os::now_us() + slots * SWEEP_PAUSE_PER_MEMBER_US, Relaxed);
-        }
     }
 }

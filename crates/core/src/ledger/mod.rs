@@ -5,38 +5,41 @@
 
 mod account;
 mod cards;
+pub mod history;
 mod kind;
 pub mod layout;
+mod liveness;
 mod members;
 mod names;
 mod peak;
 pub mod protocol;
 mod refusals;
-mod tally;
+mod reservation;
+pub(crate) mod state_file;
 mod timeline;
 
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use account::{Account, Reservation};
+pub use account::Account;
 pub use cards::{CardId, OverheadMethod};
-pub use kind::{ByKind, Kind};
+pub use kind::{ByKind, BytesByKind, Kind};
 pub use members::{Member, MemberView};
 pub use names::NameId;
 pub use protocol::Ceilings;
 pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId};
-pub use tally::Tally;
+pub use reservation::Reservation;
 
 use crate::budget::Budget;
-use crate::group::StateFile;
 use crate::os::{self, Mapping};
 use layout::{BudgetText, State};
+use state_file::StateFile;
 
 pub struct Ledger {
-    pub(crate) state: Mapping,
+    state: Mapping<State>,
     /// None for a ledger that one process keeps to itself.
-    pub(crate) file: Option<StateFile>,
+    file: Option<StateFile>,
     next_sweep_us: AtomicU64,
 }
 
@@ -48,7 +51,7 @@ impl Ledger {
         Ok(ledger)
     }
 
-    pub(crate) fn over(state: Mapping, file: Option<StateFile>) -> Self {
+    fn over(state: Mapping<State>, file: Option<StateFile>) -> Self {
         Self {
             state,
             file,
@@ -56,7 +59,7 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn initialise(&self, budget: &Budget) -> io::Result<()> {
+    fn initialise(&self, budget: &Budget) -> io::Result<()> {
         let state: &State = &self.state;
         let text = budget_text(budget)?;
         state.founding_budget.set(&text);
@@ -77,7 +80,6 @@ impl Ledger {
     }
 
     /// Moves whenever the budget changes.
-    #[inline]
     pub fn generation(&self) -> u64 {
         self.state.generation.get()
     }
@@ -99,7 +101,7 @@ impl Ledger {
     }
 
     /// The caller keeps other writers out.
-    pub(crate) fn replace_budget(&self, budget: &Budget) -> io::Result<()> {
+    fn replace_budget(&self, budget: &Budget) -> io::Result<()> {
         let next = self.generation().wrapping_add(1);
         self.state.budgets[next as usize % 2].set(&budget_text(budget)?);
         self.state.generation.set(next);
@@ -111,7 +113,6 @@ impl Ledger {
         self.state.reporting.set(1);
     }
 
-    #[inline]
     pub fn is_reporting(&self) -> bool {
         self.state.reporting.get() != 0
     }

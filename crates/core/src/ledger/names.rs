@@ -1,7 +1,7 @@
 //! Names of processes, libraries and phases, each stored once.
 
+use super::history;
 use super::{Ledger, key_of};
-use crate::report;
 
 /// A name in the ledger. The default is `unknown`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +39,7 @@ impl Ledger {
     }
 
     pub(super) fn name_or_unknown(&self, id: u64) -> String {
-        self.name(id).unwrap_or_else(|| report::UNKNOWN.into())
+        self.name(id).unwrap_or_else(|| history::UNKNOWN.into())
     }
 
     /// Notes that this process has begun the phase `name`; `UNKNOWN` is the end of a phase.
@@ -52,10 +52,10 @@ impl Ledger {
     }
 
     /// The latest phase marks, oldest first.
-    pub fn phases(&self) -> Vec<report::Phase> {
+    pub fn phases(&self) -> Vec<history::Phase> {
         let (phases, begun) = (&self.state.phases, self.state.phases_begun.get() as usize);
         let kept = (begun.saturating_sub(phases.len())..begun).map(|at| &phases[at % phases.len()]);
-        kept.map(|phase| report::Phase {
+        kept.map(|phase| history::Phase {
             name: self.name(phase.name.get()),
             at_ms: phase.at_ms.get(),
             pid: phase.pid.get() as u32,

@@ -2,49 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::{PEAK_HOLDERS, Peak, Word};
+use super::history;
+use super::layout::{PEAK_HOLDERS, Peak, Word, library_key};
 use super::protocol::MAX_BYTES;
-use super::tally::library_key;
-use super::{Account, ByKind, CardId, Ledger, NameId};
-use crate::report;
+use super::{ByKind, CardId, Ledger, NameId};
 
 const INDEX_BITS: u32 = 8;
 
-impl Account<'_> {
-    #[inline(always)]
-    pub(super) fn note_growth(&self) {
-        if let Some(card) = self.card
-            && self.share.cached_total() > self.ledger().recent_peak(card)
-        {
-            self.look_for_peak(card);
-        }
-    }
-
-    /// The cached total only hints at a peak: it also counts the dead, and calls in flight.
-    #[cold]
-    fn look_for_peak(&self, card: CardId) {
-        let ledger = self.ledger();
-        if ledger.used(card) > ledger.recent_peak(card) {
-            ledger.sweep_if_due();
-            let kinds = ledger.by_kind(card);
-            ledger.card(card).recent_peak.raise(kinds.sum());
-            if kinds.sum() > ledger.peak(card) {
-                ledger.record_peak(card, kinds);
+impl Ledger {
+    pub(super) fn look_for_peak(&self, card: CardId) {
+        if self.used(card) > self.recent_peak(card) {
+            self.sweep_if_due();
+            let kinds = self.by_kind(card);
+            self.card(card).recent_peak.raise(kinds.sum());
+            if kinds.sum() > self.peak(card) {
+                self.record_peak(card, kinds);
             }
         }
-        if self.share.cached_total() > self.held_by_group() {
-            self.recount();
-        }
     }
-}
 
-impl Ledger {
     pub fn peak(&self, card: CardId) -> u64 {
         self.card(card).peak.get() >> INDEX_BITS
     }
 
     /// The peak since [`Self::reset_recent_peak`].
-    #[inline]
     pub fn recent_peak(&self, card: CardId) -> u64 {
         self.card(card).recent_peak.get()
     }
@@ -88,7 +69,7 @@ impl Ledger {
             processes.push([bytes, slot.pid.get(), slot.name.get()]);
             for [key, bytes] in slot.libraries.iter().take_while(|[key, _]| key.get() != 0) {
                 let name = NameId(key.get() as u16);
-                if key.get() == library_key(card, name) {
+                if key.get() == library_key(card.index(), name.0) {
                     let sum = libraries.entry(name.0.into()).or_default();
                     *sum = sum.saturating_add(bytes.get());
                 }
@@ -105,23 +86,23 @@ impl Ledger {
     }
 
     /// The peak and its makeup. Processes and libraries are known only while reporting.
-    pub fn peak_makeup(&self, card: CardId) -> (u64, report::PeakMakeup) {
+    pub fn peak_makeup(&self, card: CardId) -> (u64, history::PeakMakeup) {
         let (published, peaks) = (self.card(card).peak.get(), self.peaks(card));
         let (bytes, peak) = (
             published >> INDEX_BITS,
             &peaks[published as usize % peaks.len()],
         );
-        let processes = load_held(&peak.processes).map(|[bytes, pid, name]| report::Holder {
+        let processes = load_held(&peak.processes).map(|[bytes, pid, name]| history::Holder {
             name: self.name_or_unknown(name),
             pid: Some(pid as u32),
             bytes,
         });
-        let libraries = load_held(&peak.libraries).map(|[bytes, name]| report::Holder {
+        let libraries = load_held(&peak.libraries).map(|[bytes, name]| history::Holder {
             name: self.name_or_unknown(name),
             pid: None,
             bytes,
         });
-        let makeup = report::PeakMakeup {
+        let makeup = history::PeakMakeup {
             at_ms: peak.at_ms.get(),
             by_kind: ByKind::load(&peak.kinds).named(),
             by_process: with_remainder(processes.collect(), bytes),
@@ -149,13 +130,13 @@ fn load_held<const N: usize>(words: &[[Word; N]]) -> impl Iterator<Item = [u64; 
 }
 
 /// Adds `unknown` for whatever part of `peak` the holders leave unexplained.
-fn with_remainder(mut holders: Vec<report::Holder>, peak: u64) -> Vec<report::Holder> {
+fn with_remainder(mut holders: Vec<history::Holder>, peak: u64) -> Vec<history::Holder> {
     let bytes = holders
         .iter()
         .fold(peak, |rest, holder| rest.saturating_sub(holder.bytes));
     if bytes > 0 {
-        holders.push(report::Holder {
-            name: report::UNKNOWN.into(),
+        holders.push(history::Holder {
+            name: history::UNKNOWN.into(),
             pid: None,
             bytes,
         });

@@ -19,12 +19,10 @@ pub trait Counter {
 }
 
 impl Counter for AtomicU64 {
-    #[inline]
     fn read(&self) -> u64 {
         self.load(SeqCst)
     }
 
-    #[inline]
     fn change(&self, change: impl FnMut(u64) -> Option<u64>) -> bool {
         self.fetch_update(SeqCst, SeqCst, change).is_ok()
     }
@@ -50,20 +48,17 @@ pub struct Share<'a, C> {
     pub held: &'a C,
 }
 
-#[inline]
 fn within(ceiling: u64, used: u64, bytes: u64) -> Option<u64> {
     used.checked_add(bytes)
         .filter(|sum| *sum <= ceiling.min(MAX_BYTES))
 }
 
 impl<C: Counter> Share<'_, C> {
-    #[inline]
     pub fn cached_total(&self) -> u64 {
         self.total.read() & MAX_BYTES
     }
 
     /// Reserves on the word of the total alone. A refusal here is not final.
-    #[inline(always)]
     pub fn reserve_quickly(&self, bytes: u64, ceilings: Ceilings) -> bool {
         let admit = |total: u64| within(ceilings.group, total & MAX_BYTES, bytes);
         // Looking first keeps a doomed request from ever standing in the way of one that fits.
@@ -110,7 +105,6 @@ impl<C: Counter> Share<'_, C> {
             .change(|total| Some((total & MAX_BYTES).saturating_add(bytes).min(MAX_BYTES)));
     }
 
-    #[inline]
     pub fn release(&self, bytes: u64) {
         self.total
             .change(|total| Some((total & MAX_BYTES).saturating_sub(bytes)));

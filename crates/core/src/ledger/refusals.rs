@@ -1,9 +1,9 @@
 //! Refusals: grouped by size and caller for the report, and counted by the second for health.
 
+use super::history::{RefusalGroup, Refuser};
 use super::layout::{self, HEALTH_SECONDS, Word};
 use super::protocol::Counter;
 use super::{ByKind, CardId, Ledger, Member, NameId, key_of};
-use crate::report::{RefusalGroup, Refuser};
 
 /// A refusal is recovered if the same process gets at least that size within this time.
 pub const RECOVERY_US: u64 = 1_000_000;

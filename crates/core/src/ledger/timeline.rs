@@ -3,9 +3,9 @@
 //! Buckets are 1 ms wide at first and double whenever the elapsed time does, so a run of any
 //! length is drawn to within 1/64 of it, and nobody ever has to compact shared memory.
 
+use super::history::Sample;
 use super::layout::{Bucket, TIMELINE_BUCKETS};
 use super::{ByKind, CardId, Ledger};
-use crate::report::Sample;
 
 const BUCKETS_PER_DOUBLING: u64 = 64;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::Key;
+use crate::key::Key;
 use crate::per_device::Selector;
 use crate::size::MIB;
 use crate::text::abridged;
@@ -57,15 +57,7 @@ fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
         let table = table.as_table().ok_or(SHAPE)?;
         let device = Selector::parse(device)?;
         for (key, value) in entries(table)? {
-            if !matches!(
-                key,
-                Key::Limit
-                    | Key::Headroom
-                    | Key::Advertise
-                    | Key::SpillMin
-                    | Key::SpillAbove
-                    | Key::Overhead
-            ) {
+            if !key.is_per_device() {
                 return Err(format!(
                     "{} cannot be set under [device.{device}]",
                     key.name()

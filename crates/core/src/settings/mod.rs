@@ -2,45 +2,27 @@
 //! default: a mistyped limit must not mean no limit.
 
 mod file;
-mod key;
+mod value;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-pub use key::Key;
+use value::Value;
+pub use value::{LogLevel, Managed, Overhead};
+
+pub use crate::key::Key;
 
 use crate::budget::Budget;
 use crate::group;
+use crate::key::with_settings;
 use crate::os;
-use crate::per_device::PerDevice;
 use crate::text::{abridged, printable};
 
 /// Carries the budgets of the enclosing `vramcap run`s, outermost first, so that an inner one
 /// can only tighten them, even where the group has to be made anew.
 pub const ENCLOSING_VARIABLE: &str = "VRAMCAP_ENCLOSING";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum LogLevel {
-    Off,
-    Error,
-    #[default]
-    Warn,
-    Info,
-    Debug,
-    Trace,
-}
-
-const LOG_LEVELS: [(&str, LogLevel); 6] = [
-    ("off", LogLevel::Off),
-    ("error", LogLevel::Error),
-    ("warn", LogLevel::Warn),
-    ("info", LogLevel::Info),
-    ("debug", LogLevel::Debug),
-    ("trace", LogLevel::Trace),
-];
-const MANAGED_MODES: [(&str, bool); 2] = [("charge", false), ("ignore", true)];
 
 /// Where a setting came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,24 +55,41 @@ impl fmt::Display for SettingsError {
 
 impl std::error::Error for SettingsError {}
 
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub budget: Budget,
-    /// See [`ENCLOSING_VARIABLE`].
-    pub enclosing: Vec<Budget>,
-    /// No size means `auto`.
-    pub overhead: PerDevice,
-    pub ignore_managed: bool,
-    pub group: Option<String>,
-    pub state_dir: PathBuf,
-    pub report: Option<PathBuf>,
-    pub log: LogLevel,
-    pub log_file: Option<PathBuf>,
-    /// The file that was read, if any.
-    pub config: Option<PathBuf>,
-    /// The strongest source of each setting that is not at its default.
-    pub origins: BTreeMap<Key, Origin>,
+macro_rules! settings {
+    (
+        group { $($shared:ident $size:ident $rules:tt $about:literal)* }
+        process { $($own:ident $field:ident ($type:ty, $value_name:literal) $help:literal)* }
+    ) => {
+        #[derive(Clone, Debug, Default)]
+        pub struct Settings {
+            pub budget: Budget,
+            /// See [`ENCLOSING_VARIABLE`].
+            pub enclosing: Vec<Budget>,
+            $(#[doc = $help] pub $field: $type,)*
+            /// The strongest source of each setting that is not at its default.
+            pub origins: BTreeMap<Key, Origin>,
+        }
+
+        impl Settings {
+            fn assign(&mut self, key: Key, text: &OsStr) -> Result<(), String> {
+                match key {
+                    $(Key::$shared)|* => self.budget.set(key, &text.to_string_lossy()),
+                    $(Key::$own => self.$field.assign(text),)*
+                }
+            }
+
+            /// The value in force, as it would be written; none where there is no value.
+            pub fn value(&self, key: Key) -> Option<OsString> {
+                let text = match key {
+                    $(Key::$shared)|* => self.budget.spell(key).into(),
+                    $(Key::$own => self.$field.spell(),)*
+                };
+                (!text.is_empty()).then_some(text)
+            }
+        }
+    };
 }
+with_settings!(settings);
 
 impl Settings {
     /// This process's settings, with `flags` on top.
@@ -169,41 +168,6 @@ impl Settings {
         Ok(())
     }
 
-    fn assign(&mut self, key: Key, value: &OsStr) -> Result<(), String> {
-        let text = value.to_string_lossy();
-        let path = || absolute_path(value);
-        match key {
-            Key::Overhead => self
-                .overhead
-                .overlay(PerDevice::parse(&text, key.grammar())?),
-            Key::Managed => self.ignore_managed = choose(&text, &MANAGED_MODES)?,
-            Key::Group => self.group = Some(group::check_name(&text)?.to_owned()),
-            Key::StateDir => self.state_dir = path()?,
-            Key::Report => self.report = Some(path()?),
-            Key::Log => self.log = choose(&text, &LOG_LEVELS)?,
-            Key::LogFile => self.log_file = Some(path()?),
-            Key::Config => self.config = Some(path()?),
-            _ => self.budget.set(key, &text)?,
-        }
-        Ok(())
-    }
-
-    /// The value in force, as it would be written; none where there is no value.
-    pub fn value(&self, key: Key) -> Option<OsString> {
-        let value: OsString = match key {
-            Key::Overhead => self.overhead.spell(key.grammar()).into(),
-            Key::Managed => word_for(self.ignore_managed, &MANAGED_MODES)?.into(),
-            Key::Group => self.group.clone()?.into(),
-            Key::StateDir => self.state_dir.clone().into(),
-            Key::Report => self.report.clone()?.into(),
-            Key::Log => word_for(self.log, &LOG_LEVELS)?.into(),
-            Key::LogFile => self.log_file.clone()?.into(),
-            Key::Config => self.config.clone()?.into(),
-            _ => self.budget.spell(key).into(),
-        };
-        (!value.is_empty()).then_some(value)
-    }
-
     /// The variables that give another process these settings.
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let given = self
@@ -220,17 +184,6 @@ impl Settings {
     pub fn founding_budget(&self) -> &Budget {
         self.enclosing.first().unwrap_or(&self.budget)
     }
-}
-
-/// Absolute, because the program may change its working directory.
-fn absolute_path(value: &OsStr) -> Result<PathBuf, String> {
-    if value.as_encoded_bytes().contains(&0) {
-        return Err("a path cannot hold a NUL character".into());
-    }
-    if Path::new(value).starts_with("~") {
-        return Err("only a shell expands ~: write the whole path".into());
-    }
-    std::path::absolute(value).map_err(|error| error.to_string())
 }
 
 /// `VRAMCAP_LIMT` would leave a program uncapped. Names far from any setting are someone else's.
@@ -250,21 +203,4 @@ fn refuse_misspelt_variables<'a>(
         }
     }
     Ok(())
-}
-
-fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let chosen = choices
-        .iter()
-        .find(|(word, _)| text.trim().eq_ignore_ascii_case(word));
-    chosen.map(|(_, value)| *value).ok_or_else(|| {
-        let words: Vec<&str> = choices.iter().map(|(word, _)| *word).collect();
-        format!("expected one of {}", words.join(", "))
-    })
-}
-
-fn word_for<T: PartialEq>(value: T, choices: &[(&'static str, T)]) -> Option<&'static str> {
-    choices
-        .iter()
-        .find(|(_, choice)| *choice == value)
-        .map(|(word, _)| *word)
 }

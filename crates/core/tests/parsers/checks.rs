@@ -10,7 +10,7 @@ use std::path::Path;
 use vramcap_core::budget::Budget;
 use vramcap_core::group;
 use vramcap_core::ledger::layout::State;
-use vramcap_core::ledger::{Ceilings, Kind, Ledger, Member, NameId, Refusal, Tally};
+use vramcap_core::ledger::{Ceilings, Kind, Ledger, Member, NameId, Refusal};
 use vramcap_core::per_device::{Grammar, Identity, PerDevice};
 use vramcap_core::report::{Refuser, Report};
 use vramcap_core::settings::{Key, Settings};
@@ -97,17 +97,17 @@ fn work(ledger: Ledger) -> std::io::Result<Member> {
     let name = ledger.intern("libexample.so");
     ledger.start_reporting();
     ledger.mark_phase(name);
-    let (account, mut tally) = (member.account(card), Tally::default());
+    let (account, host) = (member.account(card), member.host_account(card));
     let ceilings = Ceilings {
         group: 4 * GIB,
         ..Ceilings::NONE
     };
     for bytes in [GIB, 4 * GIB] {
         if let Some(reservation) = account.reserve(bytes, ceilings) {
-            tally.commit(reservation, Kind::Plain, name);
+            reservation.commit(Kind::Plain, name);
         }
     }
-    tally.commit_spill(member.host_account().force(MIB), card);
+    host.force(MIB).commit(Kind::Plain, name);
     let refusal = member.record_refusal(&Refusal {
         card,
         size: 4 * GIB,

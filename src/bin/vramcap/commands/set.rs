@@ -16,7 +16,7 @@ use crate::monitor::{self, Whereabouts, table};
 struct BudgetKeys;
 
 impl KeySet for BudgetKeys {
-    const KEYS: &[Key] = &Budget::KEYS;
+    const KEYS: &[Key] = Key::OF_GROUP;
 }
 
 /// Change a living group's limits; each member follows at its next call

@@ -4,11 +4,11 @@ use std::io;
 
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
 use vramcap_core::ledger::Kind;
+use vramcap_core::snapshot::Snapshot;
 
 use super::health::Checkup;
-use super::snapshot::Device;
 
-type DeviceGauge = (&'static str, &'static str, fn(&Device) -> u64);
+type DeviceGauge = (&'static str, &'static str, fn(&Snapshot) -> u64);
 
 const DEVICE_GAUGES: [DeviceGauge; 8] = [
     (

@@ -9,10 +9,11 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{LineGauge, RenderDirection, Sparkline, Widget};
 use vramcap_core::size::Human;
+use vramcap_core::snapshot::Snapshot;
 use vramcap_core::text::printable;
 
 use super::health::Checkup;
-use super::snapshot::{Device, Group};
+use super::snapshot::Group;
 use super::table;
 
 /// More than any terminal has columns.
@@ -36,11 +37,11 @@ pub struct Screen {
 /// One line of the screen.
 enum Row<'a> {
     Text(Line<'a>),
-    Bar(&'a Device),
-    History(&'a Device, &'a VecDeque<u64>),
+    Bar(&'a Snapshot),
+    History(&'a Snapshot, &'a VecDeque<u64>),
 }
 
-fn series_key(group: &Group, device: &Device) -> SeriesKey {
+fn series_key(group: &Group, device: &Snapshot) -> SeriesKey {
     (
         group.name.clone(),
         group.started_unix_ms,
@@ -191,7 +192,7 @@ impl Screen {
     }
 }
 
-fn details(device: &Device) -> String {
+fn details(device: &Snapshot) -> String {
     let largest = match device.largest_refused {
         0 => String::new(),
         bytes => format!(" (largest {})", Human(bytes)),

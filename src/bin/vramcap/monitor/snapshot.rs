@@ -4,40 +4,19 @@ use std::collections::BTreeMap;
 use std::io;
 
 use serde::Serialize;
-use vramcap_core::budget::Budget;
 use vramcap_core::ledger::{CardId, Ledger, MemberView};
 use vramcap_core::report::BytesByKind;
+use vramcap_core::snapshot::Snapshot;
 
 #[derive(Serialize)]
 pub struct Group {
     pub name: String,
     pub started_unix_ms: u64,
     pub age_ms: u64,
-    pub settings: BTreeMap<&'static str, String>,
-    pub devices: Vec<Device>,
+    pub settings: BTreeMap<String, String>,
+    pub devices: Vec<Snapshot>,
     /// The largest first.
     pub members: Vec<Member>,
-}
-
-#[derive(Serialize)]
-pub struct Device {
-    pub uuid: String,
-    pub index: u32,
-    pub name: String,
-    pub real_total: u64,
-    /// False when vramcap only watches; `limit` is then the whole card.
-    pub capped: bool,
-    /// The ceiling that is enforced.
-    pub limit: u64,
-    /// The total that programs are shown.
-    pub total: u64,
-    pub used: u64,
-    pub used_by_kind: BytesByKind,
-    pub peak: u64,
-    pub spilled: u64,
-    pub spilled_peak: u64,
-    pub refusals: u64,
-    pub largest_refused: u64,
 }
 
 #[derive(Serialize)]
@@ -65,10 +44,8 @@ impl Group {
     pub fn of(ledger: &Ledger) -> io::Result<Self> {
         let budget = ledger.budget().map_err(io::Error::other)?;
         let cards = ledger.cards();
-        let devices: Vec<Device> = cards
-            .iter()
-            .map(|card| Device::of(ledger, *card, &budget))
-            .collect();
+        let devices = cards.iter().map(|card| Snapshot::of(ledger, *card));
+        let devices = devices.collect::<io::Result<Vec<_>>>()?;
         let mut members: Vec<Member> = ledger
             .members()
             .map(|member| Member::of(&member, cards.iter().zip(&devices)))
@@ -78,54 +55,19 @@ impl Group {
             name: ledger.group().unwrap_or_default().into(),
             started_unix_ms: ledger.started_unix_ms(),
             age_ms: ledger.elapsed_ms(),
-            settings: budget
-                .given()
-                .map(|(key, _)| (key.name(), budget.spell(key)))
-                .collect(),
+            settings: budget.spelled(),
             devices,
             members,
         })
     }
 }
 
-impl Device {
-    fn of(ledger: &Ledger, card: CardId, budget: &Budget) -> Self {
-        let identity = ledger.identity(card);
-        let limits = budget.limits(&identity);
-        let kinds = ledger.by_kind(card);
-        Self {
-            uuid: identity.uuid,
-            index: identity.index,
-            name: identity.name,
-            real_total: identity.real_total,
-            capped: limits.is_capped(),
-            limit: limits.ceiling(),
-            total: limits.total(ledger.others(card).unwrap_or(0)),
-            used: kinds.sum(),
-            used_by_kind: kinds.named(),
-            peak: ledger.peak(card),
-            spilled: ledger.spilled(card),
-            spilled_peak: ledger.spilled_peak(card),
-            refusals: ledger.refusals(card),
-            largest_refused: ledger.largest_refused(card),
-        }
-    }
-
-    /// `used` as a percentage of `limit`. It passes 100 once a limit is lowered under the use.
-    pub fn percent_used(&self) -> f64 {
-        if self.limit == 0 {
-            return 100.0;
-        }
-        100.0 * self.used as f64 / self.limit as f64
-    }
-}
-
 impl Member {
     fn of<'a>(
         member: &MemberView<'_>,
-        cards: impl Iterator<Item = (&'a CardId, &'a Device)>,
+        cards: impl Iterator<Item = (&'a CardId, &'a Snapshot)>,
     ) -> Self {
-        let holding = |(card, device): (&CardId, &Device)| {
+        let holding = |(card, device): (&CardId, &Snapshot)| {
             let (kinds, spilled) = (member.by_kind(*card), member.spilled(*card));
             (kinds.sum() > 0 || spilled > 0).then(|| Holding {
                 uuid: device.uuid.clone(),

@@ -1,0 +1,77 @@
+//! What the ledger remembers, as readers get it. These are parts of the report's format.
+
+use serde::{Deserialize, Serialize};
+
+use super::BytesByKind;
+
+/// Stands for a name that could not be found out.
+pub const UNKNOWN: &str = "unknown";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Phase {
+    /// None where a phase ends and no other begins.
+    pub name: Option<String>,
+    pub at_ms: u64,
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PeakMakeup {
+    pub at_ms: u64,
+    pub by_kind: BytesByKind,
+    pub by_process: Vec<Holder>,
+    pub by_library: Vec<Holder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Refuser {
+    #[default]
+    Vramcap,
+    Driver,
+    /// The driver, asked for pinned host memory.
+    PinnedHost,
+}
+
+/// Refusals of one size and caller, with the state at the latest of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RefusalGroup {
+    pub size: u64,
+    pub caller: String,
+    pub by: Refuser,
+    /// The `CUresult` that the program got.
+    pub code: u32,
+    pub count: u64,
+    /// How many were followed within a second by a grant of at least this size.
+    pub recovered: u64,
+    pub first_ms: u64,
+    pub last_ms: u64,
+    pub pid: u32,
+    pub process: String,
+    pub phase: Option<String>,
+    /// The ceiling and the total of that process, which may be below its group's.
+    pub limit: u64,
+    pub total: u64,
+    pub used: u64,
+    pub used_by_kind: BytesByKind,
+    pub real_free: Option<u64>,
+}
+
+/// The highest use within a stretch of time. Stretches with no change are left out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub at_ms: u64,
+    pub until_ms: u64,
+    pub used: u64,
+    pub by_kind: BytesByKind,
+    /// The use from the end of this stretch until the next; none unless a report was asked for.
+    pub after: Option<u64>,
+}

@@ -1,0 +1,75 @@
+//! Bytes that are charged but not on record: a call in flight.
+
+use super::protocol::MAX_BYTES;
+use super::{Account, Kind, NameId};
+
+/// Dropping it gives the bytes back.
+#[must_use]
+pub struct Reservation<'a> {
+    account: &'a Account<'a>,
+    bytes: u64,
+    is_announced: bool,
+}
+
+impl<'a> Reservation<'a> {
+    /// For `bytes` that `account` already holds.
+    pub(super) fn of(account: &'a Account<'a>, bytes: u64) -> Self {
+        Self {
+            account,
+            bytes: bytes.min(MAX_BYTES),
+            is_announced: false,
+        }
+    }
+
+    pub fn account(&self) -> &'a Account<'a> {
+        self.account
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Tells whoever reads the real free figure that these bytes are about to leave it.
+    /// That lasts until the reservation is committed, changed or dropped.
+    pub fn announce(&mut self) {
+        if !std::mem::replace(&mut self.is_announced, true) {
+            self.account.shift_arriving(self.bytes as i64);
+        }
+    }
+
+    fn retract(&mut self) {
+        if std::mem::take(&mut self.is_announced) {
+            self.account.shift_arriving(-(self.bytes as i64));
+        }
+    }
+
+    /// Keeps the bytes, as memory of `kind` that `library` asked for.
+    pub fn commit(mut self, kind: Kind, library: NameId) {
+        self.retract();
+        self.account
+            .record(std::mem::take(&mut self.bytes), kind, library);
+    }
+
+    /// Takes over the bytes of another reservation on the same account.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.retract();
+        other.retract();
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
+    /// Gives back the excess over `bytes`, or charges the shortfall whatever the ceiling.
+    pub fn resize(&mut self, bytes: u64) {
+        self.retract();
+        let bytes = bytes.min(MAX_BYTES);
+        if bytes != self.bytes {
+            self.account.shift_held(bytes as i64 - self.bytes as i64);
+            self.bytes = bytes;
+        }
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

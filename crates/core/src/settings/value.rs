@@ -1,0 +1,111 @@
+//! The types of a process's settings, and how each is read from text and written back.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use crate::group;
+use crate::per_device::{Grammar, Identity, PerDevice};
+
+pub(super) trait Value {
+    /// Lays `text` over what a weaker source gave.
+    fn assign(&mut self, text: &OsStr) -> Result<(), String>;
+    /// Text that gives this value; empty where there is none.
+    fn spell(&self) -> OsString;
+}
+
+/// A setting that is one of a few words.
+macro_rules! choice {
+    ($(#[$about:meta])* $name:ident { $($(#[$mark:meta])* $variant:ident $word:literal,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum $name { $($(#[$mark])* $variant,)* }
+
+        impl Value for $name {
+            fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+                *self = match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+                    $($word => Self::$variant,)*
+                    _ => return Err(format!("expected one of {}", [$($word),*].join(", "))),
+                };
+                Ok(())
+            }
+
+            fn spell(&self) -> OsString {
+                match self { $(Self::$variant => $word.into(),)* }
+            }
+        }
+    };
+}
+
+choice! {
+    LogLevel { Off "off", Error "error", #[default] Warn "warn", Info "info", Debug "debug", Trace "trace", }
+}
+
+choice! {
+    /// Whether managed memory counts.
+    Managed { #[default] Charge "charge", Ignore "ignore", }
+}
+
+/// What a context costs.
+#[derive(Clone, Debug, Default)]
+pub struct Overhead(PerDevice);
+
+impl Overhead {
+    const GRAMMAR: Grammar = Grammar {
+        no_size: "auto",
+        zero_is_fine: true,
+    };
+
+    /// None is `auto`.
+    pub fn bytes(&self, card: &Identity) -> Option<u64> {
+        self.0.bytes(card)
+    }
+}
+
+impl Value for Overhead {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        PerDevice::parse(&text.to_string_lossy(), Self::GRAMMAR).map(|sizes| self.0.overlay(sizes))
+    }
+
+    fn spell(&self) -> OsString {
+        self.0.spell(Self::GRAMMAR).into()
+    }
+}
+
+/// A group's name.
+impl Value for String {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        group::check_name(&text.to_string_lossy()).map(|name| *self = name.into())
+    }
+
+    fn spell(&self) -> OsString {
+        self.into()
+    }
+}
+
+/// Made absolute, because the program may change its working directory.
+impl Value for PathBuf {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        if text.as_encoded_bytes().contains(&0) {
+            return Err("a path cannot hold a NUL character".into());
+        }
+        if Path::new(text).starts_with("~") {
+            return Err("only a shell expands ~: write the whole path".into());
+        }
+        *self = std::path::absolute(text).map_err(|error| error.to_string())?;
+        Ok(())
+    }
+
+    fn spell(&self) -> OsString {
+        self.into()
+    }
+}
+
+impl<T: Value + Default> Value for Option<T> {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        self.get_or_insert_default().assign(text)
+    }
+
+    fn spell(&self) -> OsString {
+        self.as_ref().map(T::spell).unwrap_or_default()
+    }
+}

@@ -1,0 +1,213 @@
+//! The cards that this process has met, through CUDA or NVML. A card is known by its UUID.
+
+use std::sync::{Mutex, OnceLock};
+
+use once_cell::race::OnceBool;
+use tracing::{error, warn};
+use vramcap_core::budget::Budget;
+use vramcap_core::ledger::layout::MAX_CARDS;
+use vramcap_core::ledger::{Account, CardId, Ledger, Member};
+use vramcap_core::per_device::{Identity, Selector};
+use vramcap_core::size::MIB;
+
+use crate::driver::abi::*;
+use crate::driver::memory::vmm;
+use crate::driver::{Outcome, device, nvml};
+use crate::policy::base::lock;
+
+/// What is assumed where the driver has no granularity to tell.
+const USUAL_PAGE: u64 = 2 * MIB;
+
+pub struct Card {
+    pub id: CardId,
+    pub ledger: &'static Ledger,
+    pub account: Account<'static>,
+    /// For host memory that stands in for this card's.
+    pub host: Account<'static>,
+    pub nvml: Option<nvml::Device>,
+    /// CUDA's number for the card, and its page size. Unset while only NVML has named it.
+    in_cuda: OnceLock<(CUdevice, u64)>,
+}
+
+impl Card {
+    /// The unit in which the driver takes memory. A power of two.
+    pub fn page(&self) -> u64 {
+        self.in_cuda.get().map_or(USUAL_PAGE, |(_, page)| *page)
+    }
+
+    pub fn round_to_pages(&self, bytes: u64) -> u64 {
+        (bytes + self.page() - 1) & !(self.page() - 1)
+    }
+
+    /// CUDA's number for the card; one that no device has, if CUDA has not named it.
+    pub fn device(&self) -> CUdevice {
+        self.in_cuda.get().map_or(-1, |(device, _)| *device)
+    }
+
+    pub fn real_total(&self) -> u64 {
+        self.ledger.real_total(self.id)
+    }
+
+    /// What is really free. WSL's driver may not see what Windows holds, so NVML has a say too.
+    pub fn lower_with_nvml(&self, by_driver: Option<u64>) -> Option<u64> {
+        let by_nvml = self.nvml.and_then(nvml::Device::free);
+        by_driver.into_iter().chain(by_nvml).min()
+    }
+
+    /// Notes what programs outside the group hold, if that has not been done.
+    pub fn take_first_look(&self, real_free: impl FnOnce() -> Option<u64>) {
+        if self.ledger.others(self.id).is_none()
+            && let Some(free) = real_free()
+        {
+            let taken = self.real_total().saturating_sub(free);
+            self.ledger.sweep();
+            let others = taken.saturating_sub(self.ledger.used(self.id));
+            self.ledger.note_others(self.id, others);
+        }
+    }
+
+    pub fn others(&self) -> u64 {
+        self.ledger.others(self.id).unwrap_or(0)
+    }
+}
+
+/// A component's state for each card, made on first use.
+pub struct PerCard<T>(Vec<OnceLock<T>>);
+
+impl<T> Default for PerCard<T> {
+    fn default() -> Self {
+        Self((0..MAX_CARDS).map(|_| OnceLock::new()).collect())
+    }
+}
+
+impl<T> PerCard<T> {
+    pub fn of(&self, card: &Card, make: impl FnOnce() -> T) -> &T {
+        self.0[card.id.index()].get_or_init(make)
+    }
+}
+
+pub struct Cards {
+    member: &'static Member,
+    known: Mutex<Vec<&'static Card>>,
+    has_nvml: OnceBool,
+}
+
+impl Cards {
+    pub fn new(member: &'static Member) -> Self {
+        Self {
+            member,
+            known: Mutex::default(),
+            has_nvml: OnceBool::new(),
+        }
+    }
+
+    pub fn all(&self) -> Vec<&'static Card> {
+        lock(&self.known).clone()
+    }
+
+    fn find(&self, test: impl Fn(&Card) -> bool) -> Option<&'static Card> {
+        lock(&self.known).iter().copied().find(|card| test(card))
+    }
+
+    /// The card behind a CUDA device, if it has been met.
+    pub fn known(&self, device: CUdevice) -> Option<&'static Card> {
+        self.find(|card| device >= 0 && card.device() == device)
+    }
+
+    /// The card behind a CUDA device; none if the driver knows no such device.
+    ///
+    /// An error means that it exists and cannot be accounted for, so must not be used.
+    pub fn of_device(&self, device: CUdevice) -> Outcome<Option<&'static Card>> {
+        if let Some(card) = self.known(device) {
+            return Ok(Some(card));
+        }
+        let Ok(real_total) = device::total(device) else {
+            return Ok(None);
+        };
+        let digits = device::uuid_digits(device)
+            .unwrap_or_else(|_| format!("{:08x}", index_without_nvml(device)));
+        let nvml = self
+            .has_nvml()
+            .then(|| nvml::Device::with_uuid(&digits))
+            .flatten();
+        let identity = Identity {
+            uuid: nvml
+                .and_then(nvml::Device::uuid)
+                .unwrap_or_else(|| format!("GPU-{digits}")),
+            index: nvml
+                .and_then(nvml::Device::index)
+                .unwrap_or_else(|| index_without_nvml(device)),
+            name: device::name(device).unwrap_or_default(),
+            real_total,
+        };
+        let card = self.add(&identity, nvml).ok_or(CUDA_ERROR_NOT_PERMITTED)?;
+        card.ledger.correct_real_total(card.id, real_total);
+        let page = vmm::granularity(&CUmemAllocationProp::at(CUmemLocation::on(device)));
+        let _ = card.in_cuda.set((device, page.unwrap_or(USUAL_PAGE)));
+        Ok(Some(card))
+    }
+
+    pub fn of_nvml(&self, device: nvml::Device) -> Option<&'static Card> {
+        self.find(|card| card.nvml == Some(device))
+            .or_else(|| self.add(&device.identity()?, self.has_nvml().then_some(device)))
+    }
+
+    fn add(&self, identity: &Identity, nvml: Option<nvml::Device>) -> Option<&'static Card> {
+        let ledger = self.member.ledger();
+        let id = ledger
+            .register(identity)
+            .inspect_err(|cause| error!("cannot account for device {}: {cause}", identity.index))
+            .ok()?;
+        let mut known = lock(&self.known);
+        let found = known.iter().copied().find(|card| card.id == id);
+        let card = found.unwrap_or_else(|| {
+            let card = &*Box::leak(Box::new(Card {
+                id,
+                ledger,
+                account: self.member.account(id),
+                host: self.member.host_account(id),
+                nvml,
+                in_cuda: OnceLock::new(),
+            }));
+            known.push(card);
+            card
+        });
+        drop(known);
+        card.take_first_look(|| nvml?.free());
+        Some(card)
+    }
+
+    fn has_nvml(&self) -> bool {
+        self.has_nvml.get_or_init(nvml::start)
+    }
+
+    /// A setting for a card that is not there leaves the intended one uncapped.
+    pub fn warn_of_unknown_devices(&self, budget: &Budget) {
+        if budget.selectors().next().is_none() || !self.has_nvml() {
+            return;
+        }
+        let mut cards: Vec<Identity> = nvml::devices().filter_map(nvml::Device::identity).collect();
+        // NVML does not list MIG instances.
+        let visible = device::all().filter_map(|device| device::uuid_digits(device).ok());
+        cards.extend(visible.map(|digits| Identity {
+            uuid: format!("MIG-{digits}"),
+            index: u32::MAX,
+            ..<_>::default()
+        }));
+        let is_unknown = |device: &Selector| !cards.iter().any(|card| device.matches(card));
+        for (key, device) in budget.selectors().filter(|(_, device)| is_unknown(device)) {
+            let key = key.name();
+            warn!("{key} names device {device}, and there is none such");
+        }
+    }
+}
+
+/// Undoes `CUDA_VISIBLE_DEVICES`, which is as near to `nvidia-smi`'s index as CUDA alone can get.
+fn index_without_nvml(device: CUdevice) -> u32 {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+    visible
+        .split(',')
+        .nth(device as usize)
+        .and_then(|index| index.trim().parse().ok())
+        .unwrap_or(device as u32)
+}

@@ -1,0 +1,168 @@
+//! The start and end of contexts and modules, and all that ends with a context.
+
+use super::base::Unsettled;
+use super::device::{Card, Cards, Context, Contexts, Origin};
+use super::memory::{Arrays, Blocks};
+use super::overhead::Overhead;
+use super::refusals::{Denial, Refusals};
+use super::spill::SpilledBlocks;
+use crate::driver::abi::*;
+use crate::driver::{Outcome, context};
+
+pub struct Lifecycle {
+    pub(super) cards: &'static Cards,
+    pub(super) contexts: &'static Contexts,
+    pub(super) refusals: &'static Refusals,
+    pub(super) unsettled: &'static Unsettled,
+    pub(super) blocks: &'static Blocks,
+    pub(super) arrays: &'static Arrays,
+    pub(super) spilled: &'static SpilledBlocks,
+    pub(super) overhead: &'static Overhead,
+}
+
+impl Lifecycle {
+    /// None where the driver has no current context either.
+    pub(super) fn current(&self) -> Outcome<Option<Context>> {
+        // Asked twice, so that one failed query does not lose the context.
+        let handle = context::current().or_else(context::current);
+        if let Some(found) = handle.map_or(Ok(None), |handle| self.of_handle(handle))? {
+            return Ok(Some(found));
+        }
+        // A failed query must not let memory past the cap: where the driver works but names no
+        // context, the device stands in for one.
+        let device = context::free_memory().map(|_| context::current_device().unwrap_or(0));
+        let card = device.map_or(Ok(None), |device| self.cards.of_device(device))?;
+        Ok(card.map(|card| self.adopt(CUcontext::MAX - card.id.index(), card)))
+    }
+
+    /// None if the driver does not know the context either.
+    pub(super) fn of_handle(&self, handle: CUcontext) -> Outcome<Option<Context>> {
+        if let Some(known) = self.contexts.find(handle) {
+            return Ok(Some(known));
+        }
+        let device = context::within(handle, context::current_device);
+        let card = device.map_or(Ok(None), |device| self.cards.of_device(device))?;
+        Ok(card.map(|card| self.adopt(handle, card)))
+    }
+
+    fn adopt(&self, handle: CUcontext, card: &'static Card) -> Context {
+        let context = self.contexts.add(handle, card, Origin::Primary);
+        self.overhead.charge_unseen_context(card);
+        context
+    }
+
+    /// `call` makes or retains a context, and gives its handle where it has a plain one.
+    pub fn start(
+        &self,
+        device: CUdevice,
+        origin: Origin,
+        call: impl Fn() -> Outcome<Option<CUcontext>>,
+    ) -> Outcome {
+        let Some(card) = self.cards.of_device(device)? else {
+            return call().map(drop);
+        };
+        let make = || {
+            let made = call().inspect_err(|code| self.load_failed(card, *code))?;
+            let Some(handle) = made.filter(|handle| *handle != 0) else {
+                return Ok(None);
+            };
+            if origin == Origin::Created {
+                // A record of this handle is of a context that ended unseen.
+                self.destroy(handle, || Ok(true))?;
+            }
+            let context = self.contexts.add(handle, card, origin);
+            Ok((origin == Origin::Created).then_some(context.id))
+        };
+        if origin == Origin::Primary && self.overhead.has_primary(card) {
+            make()?;
+        } else if origin == Origin::Primary && context::is_primary_active(device) == Ok(true) {
+            make()?;
+            self.overhead.charge_unseen_context(card);
+        } else {
+            self.overhead.charge_new_context(card, make)?;
+        }
+        card.take_first_look(|| self.contexts.real_free(card));
+        Ok(())
+    }
+
+    /// `call` says whether the context has ended.
+    pub fn destroy(&self, handle: CUcontext, call: impl Fn() -> Outcome<bool>) -> Outcome {
+        if let Some(ended) = self.end(|context| context.handle == handle, call)?
+            && let Some(first) = ended.first()
+        {
+            self.overhead.discharge(first.card, Some(first.id), &ended);
+        }
+        Ok(())
+    }
+
+    /// A reset always wipes the primary context, and a release does if it was the last.
+    pub fn let_go_of_primary(
+        &self,
+        device: CUdevice,
+        is_reset: bool,
+        call: impl Fn() -> Outcome,
+    ) -> Outcome {
+        let Some(card) = self.cards.known(device) else {
+            return call();
+        };
+        let is_primary = |it: &Context| it.card.id == card.id && it.origin == Origin::Primary;
+        // The driver is asked, because the runtime may hold references that we never saw.
+        let has_ended =
+            || call().map(|()| is_reset || context::is_primary_active(device) == Ok(false));
+        if let Some(ended) = self.end(is_primary, has_ended)? {
+            self.overhead.discharge(card, None, &ended);
+        }
+        Ok(())
+    }
+
+    /// A green context held a reference to some card's primary one.
+    pub fn green_context_ended(&self) {
+        for card in self.cards.all() {
+            let _ = self.let_go_of_primary(card.device(), false, || Ok(()));
+        }
+    }
+
+    /// Returns the contexts, if `call` says that they have ended.
+    fn end(
+        &self,
+        which: impl Fn(&Context) -> bool,
+        call: impl Fn() -> Outcome<bool>,
+    ) -> Outcome<Option<Vec<Context>>> {
+        let ending = self.contexts.take(which);
+        self.unsettled.during(|| {
+            let has_ended = call();
+            if has_ended != Ok(true) {
+                self.contexts.put_back(ending);
+                return has_ended.map(|_| None);
+            }
+            if !ending.is_empty() {
+                self.arrays.contexts_ended(&ending);
+                self.blocks.contexts_ended(&ending);
+                self.spilled.contexts_ended(&ending);
+            }
+            Ok(Some(ending))
+        })
+    }
+
+    /// `call` loads a module or the like, and gives a number that stands for it.
+    pub fn load(&self, call: impl Fn() -> Outcome<usize>) -> Outcome {
+        let Some(context) = self.current()? else {
+            return call().map(drop);
+        };
+        let loaded = self.overhead.charge_load(context, call);
+        loaded.inspect_err(|code| self.load_failed(context.card, *code))
+    }
+
+    pub fn unloaded(&self, load: usize) {
+        for card in self.cards.all() {
+            self.overhead.discharge_load(card, load);
+        }
+    }
+
+    /// A context or a module that does not fit is a refusal too, of a size that nobody knows.
+    fn load_failed(&self, card: &Card, code: CUresult) {
+        if code == CUDA_ERROR_OUT_OF_MEMORY {
+            self.refusals.refuse(card, 0, Denial::Drivers(code));
+        }
+    }
+}

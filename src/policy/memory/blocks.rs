@@ -1,0 +1,300 @@
+//! Every live block by its address. One of a context's costs its rounded size or a share of a
+//! page; one from a pool is paid for by the pool's reserve.
+
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+use tracing::trace;
+use vramcap_core::ledger::{Kind, NameId, Reservation};
+
+use super::pools::Lease;
+use super::queued_frees::QueuedFrees;
+use super::small_pages::{Family, SmallPages, is_small};
+use crate::driver::abi::*;
+use crate::driver::{Outcome, memory};
+use crate::policy::admit::{Admission, Request};
+use crate::policy::attribution::Attribution;
+use crate::policy::base::{Unsettled, lock};
+use crate::policy::device::{Card, Context, ContextId};
+use crate::policy::refusals::Denial;
+
+/// Arrays have no address, so each is on record under a made-up one. No real pointer has this bit.
+const MADE_UP: u64 = 1 << 62;
+
+enum Block {
+    Owned(Owned),
+    Pooled(#[expect(dead_code, reason = "dropping it tells the pool")] Lease),
+}
+
+/// A block that ends with its context.
+#[derive(Clone, Copy)]
+struct Owned {
+    card: &'static Card,
+    size: u64,
+    context: ContextId,
+    kind: Kind,
+    library: NameId,
+}
+
+impl Owned {
+    fn is_small(&self) -> bool {
+        is_small(self.card, self.size)
+    }
+
+    fn withdraw(&self) -> Reservation<'static> {
+        let bytes = self.card.round_to_pages(self.size);
+        self.card.account.withdraw(bytes, self.kind, self.library)
+    }
+}
+
+pub struct Blocks {
+    admission: &'static Admission,
+    attribution: &'static Attribution,
+    unsettled: &'static Unsettled,
+    record: Mutex<Record>,
+    /// Held by the one block that counts on a gap. Only a block that would otherwise be refused
+    /// waits for it.
+    claiming: Mutex<()>,
+    queued: QueuedFrees<Reservation<'static>>,
+}
+
+#[derive(Default)]
+struct Record {
+    blocks: FxHashMap<CUdeviceptr, Block>,
+    pages: SmallPages,
+    pages_made_up: u64,
+}
+
+impl Blocks {
+    pub fn new(
+        admission: &'static Admission,
+        attribution: &'static Attribution,
+        unsettled: &'static Unsettled,
+    ) -> Self {
+        Self {
+            admission,
+            attribution,
+            unsettled,
+            record: Mutex::default(),
+            claiming: Mutex::default(),
+            queued: QueuedFrees::default(),
+        }
+    }
+
+    /// `call` gives the block's address, if it has one, and its true size. Returns the address
+    /// that it is on record under.
+    pub fn allocate(
+        &self,
+        request: &Request,
+        family: Family,
+        call: impl Fn() -> Outcome<(Option<CUdeviceptr>, u64)>,
+    ) -> Result<CUdeviceptr, Denial> {
+        let (card, size) = (request.card, request.size);
+        let place = |cost| self.admission.place(request, || cost, &call);
+        match place(card.round_to_pages(size)) {
+            Ok((made, reserved)) => self.add(request, family, made, reserved),
+            // With no room for a new page, a small block may still fit in an old one.
+            Err(Denial::Ours) if is_small(card, size) => {
+                let _alone = lock(&self.claiming);
+                if !lock(&self.record).claim_gap(card, family, size) {
+                    return Err(Denial::Ours);
+                }
+                let placed = self.unsettled.during(|| {
+                    place(0).and_then(|(made, reserved)| self.add(request, family, made, reserved))
+                });
+                lock(&self.record).pages.claim_ended();
+                placed
+            }
+            Err(denial) => Err(denial),
+        }
+    }
+
+    /// Records a block that the driver has made. It may cost more than was reserved: its pitch was
+    /// a guess, or it did not get the gap that it counted on.
+    fn add(
+        &self,
+        request: &Request,
+        (context, kind): Family,
+        (address, size): (Option<CUdeviceptr>, u64),
+        mut reserved: Reservation<'static>,
+    ) -> Result<CUdeviceptr, Denial> {
+        let card = request.card;
+        let block = Owned {
+            card,
+            size,
+            context,
+            kind,
+            library: self.attribution.holder(size),
+        };
+        loop {
+            let added = lock(&self.record).add(address, block, reserved);
+            reserved = match added {
+                Ok(address) => {
+                    trace!("allocated {size} bytes at {address:#x}");
+                    return Ok(address);
+                }
+                Err(too_little) => too_little,
+            };
+            let shortfall = card.round_to_pages(size) - reserved.bytes();
+            // The driver has taken it already, so only the ceiling can object.
+            reserved.absorb(
+                match (card.account.reserve(shortfall, request.ceilings), address) {
+                    (Some(more), _) => more,
+                    (None, None) => card.account.force(shortfall),
+                    (None, Some(address)) => {
+                        let _ = memory::free(address);
+                        return Err(Denial::Ours);
+                    }
+                },
+            );
+        }
+    }
+
+    pub fn add_pooled(&self, address: CUdeviceptr, lease: Lease) {
+        lock(&self.record).insert(address, Block::Pooled(lease));
+    }
+
+    /// Frees a block, in stream order if there is a `stream`. None if it is not on record.
+    pub fn free(
+        &self,
+        address: CUdeviceptr,
+        stream: Option<CUstream>,
+        call: impl Fn() -> Outcome,
+    ) -> Option<Outcome> {
+        // Off the record first: the address may be handed out again before the call returns.
+        let mut record = lock(&self.record);
+        let block = record.blocks.remove(&address)?;
+        let freed = match block {
+            Block::Owned(small) if small.is_small() => {
+                let place = (address, small.size);
+                record.pages.free_began(place);
+                drop(record);
+                self.unsettled.during(|| {
+                    let outcome = call();
+                    let mut record = lock(&self.record);
+                    record.pages.free_ended(place);
+                    outcome.map(|()| record.pages.leave(small.card, place))
+                })
+            }
+            Block::Owned(whole) => {
+                drop(record);
+                let bytes = whole.withdraw();
+                match call() {
+                    Ok(()) => Ok(Some(bytes)),
+                    Err(code) => {
+                        bytes.commit(whole.kind, whole.library);
+                        Err(code)
+                    }
+                }
+            }
+            Block::Pooled(_) => {
+                drop(record);
+                call().map(|()| None)
+            }
+        };
+        Some(match freed {
+            Ok(bytes) => {
+                if let Some((stream, bytes)) = stream.zip(bytes) {
+                    drop(self.queued.push(stream, bytes));
+                }
+                trace!("freed {address:#x}");
+                Ok(())
+            }
+            Err(code) => {
+                lock(&self.record).insert(address, block);
+                Err(code)
+            }
+        })
+    }
+
+    /// Credits the queued frees that their streams have reached.
+    pub fn finish_frees(&self) {
+        drop(self.queued.take_reached());
+    }
+
+    /// Credits a block that went without our seeing it.
+    pub fn forget(&self, address: CUdeviceptr) {
+        let mut record = lock(&self.record);
+        let block = record.blocks.remove(&address);
+        record.credit(address, block);
+    }
+
+    pub fn contexts_ended(&self, ended: &[Context]) {
+        let has_ended = |id| ended.iter().any(|context| context.id == id);
+        let mut record = lock(&self.record);
+        let is_gone =
+            |_: &_, block: &mut _| matches!(block, Block::Owned(it) if has_ended(it.context));
+        for (address, block) in record.blocks.extract_if(is_gone).collect::<Vec<_>>() {
+            record.credit(address, Some(block));
+        }
+        drop(record);
+        drop(self.queued.take_ended(ended, |_| false));
+    }
+}
+
+impl Record {
+    /// Gives `reserved` back if it is too little.
+    fn add(
+        &mut self,
+        address: Option<CUdeviceptr>,
+        block: Owned,
+        mut reserved: Reservation<'static>,
+    ) -> Result<CUdeviceptr, Reservation<'static>> {
+        let address = address.unwrap_or_else(|| self.make_up_address(&block));
+        let Owned { card, size, .. } = block;
+        if block.is_small() {
+            let family = (block.context, block.kind);
+            self.pages.enter(card, family, (address, size), reserved)?;
+        } else if reserved.bytes() >= card.round_to_pages(size) {
+            reserved.resize(card.round_to_pages(size));
+            reserved.commit(block.kind, block.library);
+        } else {
+            return Err(reserved);
+        }
+        self.insert(address, Block::Owned(block));
+        Ok(address)
+    }
+
+    /// A record that is at the address still is of memory that went without our seeing it.
+    fn insert(&mut self, address: CUdeviceptr, block: Block) {
+        let stale = self.blocks.insert(address, block);
+        self.credit(address, stale);
+    }
+
+    fn credit(&mut self, address: CUdeviceptr, block: Option<Block>) {
+        match block {
+            Some(Block::Owned(small)) if small.is_small() => {
+                drop(self.pages.leave(small.card, (address, small.size)));
+            }
+            Some(Block::Owned(whole)) => drop(whole.withdraw()),
+            Some(Block::Pooled(_)) | None => {}
+        }
+    }
+
+    fn claim_gap(&mut self, card: &'static Card, family: Family, size: u64) -> bool {
+        let size_at = |address| match self.blocks.get(&address)? {
+            Block::Owned(block) => Some(block.size),
+            Block::Pooled(_) => None,
+        };
+        let places = (family.1 != Kind::Array).then_some(&size_at as _);
+        let has_gap = self.pages.with_room(card, family, size, places).is_some();
+        if has_gap {
+            self.pages.claim_began(card);
+        }
+        has_gap
+    }
+
+    /// Within a page of small arrays, where one has room.
+    fn make_up_address(&mut self, array: &Owned) -> CUdeviceptr {
+        let (card, family) = (array.card, (array.context, array.kind));
+        let roomy = self.pages.with_room(card, family, array.size, None);
+        let page = roomy.unwrap_or_else(|| {
+            self.pages_made_up = card.round_to_pages(self.pages_made_up + 1);
+            MADE_UP | self.pages_made_up
+        });
+        let mut addresses = page..;
+        addresses
+            .find(|it| !self.blocks.contains_key(it))
+            .unwrap_or(page)
+    }
+}

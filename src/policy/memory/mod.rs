@@ -1,0 +1,20 @@
+//! What each kind of memory costs, and the record of what is live: one component for each kind.
+
+mod arrays;
+mod blocks;
+mod graphs;
+mod pools;
+mod queued_frees;
+mod segments;
+mod small_pages;
+mod split;
+mod vmm;
+
+pub use arrays::Arrays;
+pub use blocks::Blocks;
+pub use graphs::Graphs;
+pub use pools::{Lease, Place, Pool, Pools};
+pub use queued_frees::QueuedFrees;
+pub use segments::Segments;
+pub use split::{SpilledRange, Split};
+pub use vmm::Vmm;

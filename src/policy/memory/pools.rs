@@ -1,0 +1,353 @@
+//! Stream-ordered pools: each is charged its reserve, idle bytes too.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use vramcap_core::ledger::{Kind, Reservation};
+use vramcap_core::size::MIB;
+
+use crate::driver::Outcome;
+use crate::driver::abi::*;
+use crate::driver::memory::pool;
+use crate::policy::admit::{Admission, Request};
+use crate::policy::attribution::Attribution;
+use crate::policy::base::{Unsettled, lock};
+use crate::policy::device::{Card, Charge};
+use crate::policy::refusals::Denial;
+
+/// The step in which a reserve is believed to grow, until the driver shows another.
+const USUAL_CHUNK: u64 = 32 * MIB;
+/// A synchronisation reads every pool that has had a free since the last, and this many others in
+/// turn, whose frees may have been pending then.
+const POOLS_IN_TURN: usize = 8;
+
+/// Where a pool's memory lies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Device,
+    Managed,
+    Host,
+}
+
+/// A destroyed pool keeps its last charge until its last block is freed, and with it this value.
+pub struct Pool {
+    pub handle: CUmemoryPool,
+    pub card: &'static Card,
+    pub place: Place,
+    /// Blocks that may be exported cannot come from our host pool in its stead.
+    pub is_shareable: bool,
+    pools: &'static Pools,
+    state: Mutex<State>,
+    /// Shared during a trim, which can be slow, so that only destroying the pool waits for one.
+    trimming: RwLock<()>,
+}
+
+struct State {
+    reserve: Charge,
+    /// The bytes of live blocks, and of requests in flight.
+    wanted: u64,
+    /// The driver must not be asked about the handle any more.
+    is_destroyed: bool,
+    /// It was last seen far past its room, so its idle bytes are no promise that a request fits.
+    is_overgrown: bool,
+    is_listed_as_freed: bool,
+}
+
+/// A block's share of its pool, from before the request until after the free.
+pub struct Lease {
+    pool: Arc<Pool>,
+    size: u64,
+}
+
+impl Lease {
+    pub fn new(pool: Arc<Pool>, size: u64) -> Self {
+        lock(&pool.state).wanted += size;
+        Self { pool, size }
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// How much of the block the reserve cannot cover.
+    pub fn growth(&self) -> u64 {
+        let state = lock(&self.pool.state);
+        state
+            .wanted
+            .saturating_sub(state.reserve.bytes())
+            .min(self.size)
+    }
+
+    /// Charges what the pool grew by for this block, out of `reserved` first, and returns that.
+    pub fn commit(&self, reserved: Reservation<'static>) -> u64 {
+        self.pool.read_reserve(Some((self.size, reserved)))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = lock(&self.pool.state);
+        state.wanted -= self.size;
+        if !std::mem::replace(&mut state.is_listed_as_freed, true) && !state.is_destroyed {
+            drop(state);
+            lock(&self.pool.pools.table).freed.push(self.pool.handle);
+        }
+    }
+}
+
+impl Pool {
+    fn idle(&self) -> u64 {
+        let state = lock(&self.state);
+        state.reserve.bytes().saturating_sub(state.wanted)
+    }
+
+    /// Follows the driver's figure, after a request if there was one. Returns the growth.
+    fn read_reserve(&self, request: Option<(u64, Reservation<'static>)>) -> u64 {
+        let mut state = lock(&self.state);
+        if state.is_destroyed {
+            return 0;
+        }
+        let before = state.reserve.bytes();
+        // With no figure from the driver, the pool holds at least its blocks.
+        let bytes = pool::reserved(self.handle).unwrap_or(state.wanted);
+        if bytes == before {
+            return 0;
+        }
+        let mut rounding = 0;
+        if let Some((size, reserved)) = request {
+            rounding = bytes.saturating_sub(before + size);
+            let holder = || self.pools.attribution.holder(bytes);
+            state.reserve.follow_request(bytes, reserved, holder);
+        } else {
+            state.reserve.follow(bytes);
+        }
+        lock(&self.pools.steps)[self.place as usize].note(bytes, rounding);
+        bytes.saturating_sub(before)
+    }
+
+    /// Only a pool with idle bytes can have shrunk.
+    fn read_if_idle(&self) {
+        if self.idle() > 0 {
+            self.read_reserve(None);
+        }
+    }
+
+    pub fn trim(&self) {
+        let trimming = self.trimming.read().unwrap_or_else(PoisonError::into_inner);
+        let state = lock(&self.state);
+        // Not only with idle bytes: the request that is about to be refused counts as wanted.
+        let may_shrink = !state.is_destroyed && state.reserve.bytes() > 0;
+        drop(state);
+        if may_shrink {
+            pool::trim(self.handle);
+            drop(trimming);
+            self.read_reserve(None);
+        }
+    }
+
+    /// The step in which the pool grows. It is the driver's, so every like pool tells of it.
+    pub fn chunk(&self) -> u64 {
+        let steps = lock(&self.pools.steps)[self.place as usize];
+        let most = USUAL_CHUNK.max(steps.largest_rounding.next_power_of_two());
+        1 << (steps.sizes_seen | most).trailing_zeros()
+    }
+
+    fn set_destroyed(&self, is_destroyed: bool) {
+        let _no_trim = self
+            .trimming
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        lock(&self.state).is_destroyed = is_destroyed;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Steps {
+    /// Every size that a reserve has had, or-ed together: the lowest bit is its step, at most.
+    sizes_seen: u64,
+    largest_rounding: u64,
+}
+
+impl Steps {
+    fn note(&mut self, reserve: u64, rounding: u64) {
+        self.sizes_seen |= reserve;
+        self.largest_rounding = self.largest_rounding.max(rounding.min(4 * USUAL_CHUNK));
+    }
+}
+
+pub struct Pools {
+    admission: &'static Admission,
+    attribution: &'static Attribution,
+    unsettled: &'static Unsettled,
+    table: Mutex<Table>,
+    /// For each [`Place`].
+    steps: Mutex<[Steps; 3]>,
+}
+
+#[derive(Default)]
+struct Table {
+    living: BTreeMap<CUmemoryPool, Arc<Pool>>,
+    /// Those with a free since the last synchronisation.
+    freed: Vec<CUmemoryPool>,
+    /// The last that was read in its turn.
+    turn: CUmemoryPool,
+}
+
+impl Pools {
+    pub fn new(
+        admission: &'static Admission,
+        attribution: &'static Attribution,
+        unsettled: &'static Unsettled,
+    ) -> Self {
+        Self {
+            admission,
+            attribution,
+            unsettled,
+            table: Mutex::default(),
+            steps: Mutex::default(),
+        }
+    }
+
+    pub fn find(&self, handle: CUmemoryPool) -> Option<Arc<Pool>> {
+        lock(&self.table).living.get(&handle).cloned()
+    }
+
+    /// Finds or makes the handle's entry.
+    pub fn add(
+        &'static self,
+        handle: CUmemoryPool,
+        card: &'static Card,
+        place: Place,
+        is_shareable: bool,
+    ) -> Arc<Pool> {
+        let reserve = match place {
+            Place::Device => Charge::empty(&card.account, Kind::Pool),
+            Place::Managed => Charge::empty(&card.account, Kind::Managed),
+            Place::Host => Charge::empty(&card.host, Kind::Pool),
+        };
+        let state = State {
+            reserve,
+            wanted: 0,
+            is_destroyed: false,
+            is_overgrown: false,
+            is_listed_as_freed: false,
+        };
+        let pool = Pool {
+            handle,
+            card,
+            place,
+            is_shareable,
+            pools: self,
+            state: Mutex::new(state),
+            trimming: RwLock::default(),
+        };
+        let mut table = lock(&self.table);
+        table.living.entry(handle).or_insert(Arc::new(pool)).clone()
+    }
+
+    /// `call` gives the block's address.
+    pub fn allocate(
+        &self,
+        request: &Request,
+        pool: Arc<Pool>,
+        stream: CUstream,
+        call: impl Fn() -> Outcome<CUdeviceptr>,
+    ) -> Result<(CUdeviceptr, Lease), Denial> {
+        let lease = Lease::new(pool, request.size);
+        let pool = lease.pool();
+        let is_overgrown = || {
+            let is_overgrown = self.admission.is_past(request, pool.chunk());
+            lock(&pool.state).is_overgrown = is_overgrown;
+            is_overgrown
+        };
+        let was_overgrown = lock(&pool.state).is_overgrown;
+        if was_overgrown && is_overgrown() {
+            return Err(Denial::Ours);
+        }
+        let (address, reserved) = self.admission.place(request, || lease.growth(), call)?;
+        let expected = reserved.bytes();
+        // Idle bytes in pieces too small to use make the pool grow by more than was admitted.
+        if lease.commit(reserved) > expected && expected < request.size && is_overgrown() {
+            let _ = pool::free(address, stream);
+            pool.trim();
+            return Err(Denial::Ours);
+        }
+        Ok((address, lease))
+    }
+
+    pub fn destroy(&self, handle: CUmemoryPool, call: impl Fn() -> Outcome) -> Outcome {
+        let Some(pool) = lock(&self.table).living.remove(&handle) else {
+            return call();
+        };
+        pool.read_reserve(None);
+        pool.set_destroyed(true);
+        self.unsettled.during(move || {
+            call().inspect_err(|_| {
+                pool.set_destroyed(false);
+                lock(&self.table).living.insert(handle, pool);
+            })
+        })
+    }
+
+    fn on(&self, card: &Card) -> Vec<Arc<Pool>> {
+        let table = lock(&self.table);
+        let pools = table.living.values().filter(|pool| pool.card.id == card.id);
+        pools.cloned().collect()
+    }
+
+    /// The program has trimmed the pool.
+    pub fn trimmed(&self, handle: CUmemoryPool) {
+        self.find(handle).inspect(|pool| pool.read_if_idle());
+    }
+
+    /// Pools shrink at a synchronisation, and other members may be waiting for the bytes.
+    pub fn synchronised(&self) {
+        let mut table = lock(&self.table);
+        let Table {
+            living,
+            freed,
+            turn,
+        } = &mut *table;
+        let in_turn = living.range(*turn + 1..).chain(living.range(..=*turn));
+        let in_turn = in_turn.take(POOLS_IN_TURN).map(|(handle, _)| *handle);
+        let mut handles: Vec<CUmemoryPool> = in_turn.collect();
+        *turn = handles.last().copied().unwrap_or(0);
+        handles.append(freed);
+        handles.sort_unstable();
+        handles.dedup();
+        let pools: Vec<_> = handles
+            .iter()
+            .filter_map(|it| living.get(it).cloned())
+            .collect();
+        drop(table);
+        for pool in pools {
+            lock(&pool.state).is_listed_as_freed = false;
+            pool.read_if_idle();
+        }
+    }
+
+    /// Credits whatever the card's pools have shrunk by.
+    pub fn read_idle(&self, card: &Card) {
+        self.on(card).iter().for_each(|pool| pool.read_if_idle());
+    }
+
+    /// Reads those with no idle bytes too: a call in flight may have moved any of them.
+    pub fn read_all(&self, card: &Card) {
+        self.on(card)
+            .iter()
+            .for_each(|pool| _ = pool.read_reserve(None));
+    }
+
+    pub fn trim(&self, card: &Card) {
+        self.on(card).iter().for_each(|pool| pool.trim());
+    }
+
+    /// What lies idle in the pools on the card itself.
+    pub fn idle(&self, card: &Card) -> u64 {
+        let pools = self.on(card).into_iter();
+        pools
+            .filter(|pool| pool.place != Place::Host)
+            .map(|pool| pool.idle())
+            .sum()
+    }
+}

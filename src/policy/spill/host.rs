@@ -1,0 +1,158 @@
+//! Host memory, within `spill` and within what the host can give: pinned, or from a pool there.
+
+use std::sync::{Arc, Mutex};
+
+use vramcap_core::host_memory;
+use vramcap_core::ledger::{Ceilings, Kind, NameId, Reservation};
+
+use super::obstacle::{Obstacle, is_unsupported};
+use crate::driver::abi::*;
+use crate::driver::device;
+use crate::driver::memory::{self, pool};
+use crate::policy::base::lock;
+use crate::policy::device::{Card, Charge};
+use crate::policy::limits::Budgets;
+use crate::policy::memory::{Lease, Place, Pool, Pools};
+
+const HOST_PAGE: u64 = 4096;
+const POOL_ATTRIBUTES: [u32; 3] = [
+    CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
+];
+
+pub struct Host {
+    budgets: &'static Budgets,
+    pools: &'static Pools,
+    /// Our own, one for each card that has needed one.
+    host_pools: Mutex<Vec<Arc<Pool>>>,
+}
+
+impl Host {
+    pub fn new(budgets: &'static Budgets, pools: &'static Pools) -> Self {
+        Self {
+            budgets,
+            pools,
+            host_pools: Mutex::default(),
+        }
+    }
+
+    pub fn reserve(
+        &self,
+        card: &'static Card,
+        needed: u64,
+    ) -> Result<Reservation<'static>, Obstacle> {
+        let bounds = self.bounds(card);
+        let reserved = card.host.reserve(needed, bounds).or_else(|| {
+            let host_pools = lock(&self.host_pools).clone();
+            host_pools.iter().for_each(|pool| pool.trim());
+            card.host.reserve_again(needed, bounds)
+        });
+        let mut reserved = reserved.ok_or_else(|| self.past_bound(card, needed))?;
+        reserved.announce();
+        match (needed > 0).then(host_memory::available) {
+            Some(available) if card.host.arriving() > available => {
+                Err(Obstacle::HostIsFull { needed, available })
+            }
+            _ => Ok(reserved),
+        }
+    }
+
+    fn bounds(&self, card: &Card) -> Ceilings {
+        let (group, own) = self.budgets.group_and_own(card);
+        Ceilings {
+            group: group.spill,
+            own: own.spill,
+        }
+    }
+
+    fn past_bound(&self, card: &Card, needed: u64) -> Obstacle {
+        Obstacle::Bound {
+            needed,
+            used: card.host.held_by_group(),
+            bound: self.bounds(card).own,
+        }
+    }
+
+    /// Mapped pinned memory.
+    pub fn pin(&self, card: &'static Card, size: u64) -> Result<(CUdeviceptr, Charge), Obstacle> {
+        if device::attribute(card.device(), CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY) == Ok(0) {
+            return Err(Obstacle::NoPinnedMemory(CUDA_ERROR_NOT_SUPPORTED));
+        }
+        let reserved = self.reserve(card, size.next_multiple_of(HOST_PAGE))?;
+        let address = memory::pin(size).map_err(Obstacle::NoPinnedMemory)?;
+        Ok((address, Charge::of(reserved, Kind::Plain, NameId::UNKNOWN)))
+    }
+
+    /// A stream-ordered block, whole, from a pool on the host: the driver then keeps stream order.
+    pub fn pooled(
+        &self,
+        card: &'static Card,
+        size: u64,
+        stream: CUstream,
+    ) -> Result<(CUdeviceptr, Lease), Obstacle> {
+        let lease = Lease::new(self.pool(card)?, size);
+        let host_pool = lease.pool();
+        // Idle bytes may be in pieces, so the bound must have room for all of it if it can.
+        let reserve = |bytes: u64| self.reserve(card, bytes.next_multiple_of(host_pool.chunk()));
+        let reserved =
+            reserve(size).or_else(|obstacle| reserve(lease.growth()).map_err(|_| obstacle))?;
+        let expected = reserved.bytes();
+        let address = pool::allocate(host_pool.handle, size, stream).map_err(Obstacle::Driver)?;
+        if lease.commit(reserved) > expected && card.host.is_above(self.bounds(card), 0) {
+            let _ = pool::free(address, stream);
+            host_pool.trim();
+            return Err(self.past_bound(card, size));
+        }
+        Ok((address, lease))
+    }
+
+    fn pool(&self, card: &'static Card) -> Result<Arc<Pool>, Obstacle> {
+        if let Some(pool) = lock(&self.host_pools)
+            .iter()
+            .find(|it| it.card.id == card.id)
+        {
+            return Ok(pool.clone());
+        }
+        for location in locations(card.device(), POOL_ATTRIBUTES) {
+            let made = pool::create(location).and_then(|handle| {
+                let granted = pool::grant(handle, card.device());
+                granted
+                    .map(|()| handle)
+                    .inspect_err(|_| pool::destroy(handle))
+            });
+            let handle = match made {
+                Err(code) if is_unsupported(code) => continue,
+                made => made.map_err(Obstacle::Driver)?,
+            };
+            for peer in device::peers(card.device()) {
+                let _ = pool::grant(handle, peer);
+            }
+            let pool = self.pools.add(handle, card, Place::Host, false);
+            lock(&self.host_pools).push(pool.clone());
+            return Ok(pool);
+        }
+        Err(Obstacle::Unsupported("pools on the host"))
+    }
+}
+
+/// The host locations worth trying, given the attributes that tell of the feature at all, on a
+/// NUMA node, and on the host at large.
+pub fn locations(device: CUdevice, [feature, on_node, on_host]: [u32; 3]) -> Vec<CUmemLocation> {
+    let attribute = |attribute| device::attribute(device, attribute);
+    if attribute(feature) == Ok(0) {
+        return Vec::new();
+    }
+    // Drivers had NUMA locations before they had an attribute that says so.
+    let node = (attribute(on_node) != Ok(0)).then(|| CUmemLocation {
+        r#type: CU_MEM_LOCATION_TYPE_HOST_NUMA,
+        id: attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)
+            .unwrap_or(0)
+            .max(0),
+    });
+    let host = (attribute(on_host) == Ok(1)).then_some(CUmemLocation {
+        r#type: CU_MEM_LOCATION_TYPE_HOST,
+        id: 0,
+    });
+    node.into_iter().chain(host).collect()
+}
