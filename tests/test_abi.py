@@ -34,6 +34,14 @@ STARTS_AT = {
     "long_id": "busId",
 }
 UNUSED_TAIL = "rest"
+RUNTIME_TYPES = {
+    "Location": "cudaMemLocation",
+    "AccessDesc": "cudaMemAccessDesc",
+    "PoolProps": "cudaMemPoolProps",
+    "SharedPointer": "cudaIpcMemHandle_t",
+    "HostFunction": "cudaHostFn_t",
+    "Callback": "cudaStreamCallback_t",
+}
 
 
 def source(paths):
@@ -122,6 +130,30 @@ def simulated_nvml_checks(text):
         yield check(f"{name} == {code}", name)
 
 
+def simulated_runtime_checks(table, layouts, properties, major):
+    yield "#include <cuda_runtime_api.h>"
+    yield "using Address = u64; using Ordinal = i32; using f32 = float;"
+    yield "template <class T> using In = T *;"
+    structs = dict(re.findall(r'(\w+) = "((?!cublas)\w+)" \{', layouts)) | RUNTIME_TYPES
+    yield from (f"using {ours} = {name};" for ours, name in structs.items())
+    for _, name, fields in re.findall(r'(\w+) = "((?!cublas)\w+)" \{([^}]*)\}', layouts):
+        members = " ".join(f"{cpp} {field};" for field, cpp in typed(fields))
+        yield f"struct ours_{name} {{ {members} }};"
+        yield check(f"sizeof(ours_{name}) == sizeof({name})", name)
+    sections = dict(re.findall(r"(?ms)^    (\w+) \{$(.*?)^    \}", table))
+    rows = sections["cudart"] + sections[f"cudart_{major}"]
+    for names, arguments in every(r"\[([^\]]*)\]\s*\(([^)]*)\)", rows, "=>"):
+        # The header shows one stream's form at a time, and none of the compiler's own functions.
+        for name in re.findall(r"\bcuda[A-Za-z0-9]+(?:_v2)?\b", names):
+            if not name.startswith("cudaProfiler"):
+                yield signature(name, arguments.replace("Out<Untyped>", "Out<c_void>"))
+    for places in every(r"\[(\d+), (\w+)\]\), +// (.*)", properties, r"\]\), "):
+        if (place := places[major - 12]) != "GONE":
+            yield check(f"offsetof(cudaDeviceProp, {places[2]}) == {place}", places[2])
+    size = re.search(r"SIZES: .* = \[(\d+), (\d+)\]", properties)[major - 11]
+    yield check(f"sizeof(cudaDeviceProp) == {size}", "cudaDeviceProp")
+
+
 def mismatches(checks, major=13):
     folder = FIXTURES / "routes/abi"
     command = ["c++", "-std=c++17", "-xc++", "-fsyntax-only", "-w", f"-I{folder}", "-"]
@@ -147,6 +179,13 @@ def test_shims_match_each_runtimes_header(major):
 
 def test_simulated_nvml_matches_its_header():
     assert mismatches(simulated_nvml_checks(source(SIMULATED_NVML))) == set()
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_simulated_runtime_matches_each_header(major):
+    parts = ("table", "layouts", "properties")
+    texts = (source([f"crates/sim/runtime/src/{part}.rs"]) for part in parts)
+    assert mismatches(simulated_runtime_checks(*texts, major), major) == set()
 
 
 def test_each_kind_of_mistake_is_caught():

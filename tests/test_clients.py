@@ -1,9 +1,11 @@
 """Other people's CUDA bindings, unmodified, under `vramcap run` on a simulated 12 GiB card."""
 
+import re
 import sys
 
 import pytest
 from support import EXAMPLES, GIB, OUT_OF_MEMORY, VRAMCAP
+from support.clients import PYTHON_CLIENTS
 from support.routes import ROUTES, json_lines
 
 both_drivers = pytest.mark.parametrize("wsl", [0, 1], ids=["native", "wsl"])
@@ -34,3 +36,45 @@ def test_cuda_bindings_and_nvidia_ml_py(bench, per_thread, wsl):
 def test_cudarc(bench, wsl):
     seen = seen_under_cap(bench.configure(sim_wsl=wsl), EXAMPLES / "cudarc-client")
     assert seen == {"total": 4 * GIB, "free": GIB, "codes": [0, OUT_OF_MEMORY, 0]}
+
+
+CUDA_CORE = """
+from cuda.core import Device
+device = Device()
+device.set_current()
+stream = device.create_stream()
+allocate = lambda size: device.allocate(size, stream=stream)
+"""
+NUMBA = """
+from numba import cuda
+assert cuda.current_context().get_memory_info() == (4 << 30, 4 << 30)
+assert cuda.to_device(memoryview(b"there")).copy_to_host().tobytes() == b"there"
+cuda.current_context().deallocations.clear()
+allocate = lambda size: cuda.device_array(size, "u1")
+"""
+FILL = """
+import json
+blocks = [allocate(3 << 30)]
+try:
+    allocate(2 << 30)
+except Exception as error:
+    print(json.dumps("CUDA_ERROR_OUT_OF_MEMORY" in str(error)))
+blocks.append(allocate(1 << 30))
+"""
+
+
+@pytest.mark.clients
+@pytest.mark.parametrize("start", [CUDA_CORE, NUMBA], ids=["cuda-core", "numba-cuda"])
+def test_higher_level_bindings(bench, start):
+    assert seen_under_cap(bench, PYTHON_CLIENTS / "python", "-W", "error", "-c", start + FILL)
+
+
+@pytest.mark.clients
+def test_nvitop_shows_the_cap_and_its_processes(bench):
+    flags = "--limit", "4GiB", "--group", "shown"
+    holder = bench.under_run(*flags)
+    holder.alloc(GIB)
+    ran = bench.vramcap("run", *flags, "--", PYTHON_CLIENTS / "nvitop", "--once")
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert "1024MiB / 4096MiB" in ran.stdout
+    assert re.search(rf" {holder.pid()} C .* 1024MiB ", ran.stdout)

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from support import DEPS, EXAMPLES, ROOT, VRAMCAP
+from conformance.checks import tensorrt
+from support import DEPS, EXAMPLES, GIB, ROOT, VRAMCAP
+from support.clients import PYTORCH
 from support.compile import FIXTURES, compile_program, cuda_headers, link_driver
 
 SUITE = ROOT / "tests/conformance"
@@ -16,10 +18,10 @@ RUNTIME_PROGRAM = SUITE / "checks/runtime.cu"
 CHECKS = ["route", "limit", "spill", "replay", "framework"]
 
 
-def gpu_check(bench, *arguments, vramcap=VRAMCAP, root=ROOT):
+def gpu_check(bench, *arguments, vramcap=VRAMCAP, root=ROOT, python=sys.executable):
     """With the base environment, so the simulated card is there only if the suite brings it."""
     programs = ["--vramcap", vramcap, "--replay", EXAMPLES / "replay"]
-    environment = bench.base | {"PYTHON": sys.executable}
+    environment = bench.base | {"PYTHON": str(python)}
     return bench.execute(root / "scripts/gpu-check", *programs, *arguments, env=environment)
 
 
@@ -44,8 +46,8 @@ def test_the_whole_suite_passes_on_the_simulated_card(bench):
     assert written(bench)["source"] == "the simulated card, not a GPU"
     assert list(statuses(bench)) == gpu_check(bench, "--list").stdout.split()
     for name, status in statuses(bench).items():
-        needs_a_gpu = name.startswith(("framework", "runtime", "cost/pytorch"))
-        assert (status == "skipped") == needs_a_gpu, name
+        needs_more = name.startswith(("framework", "runtime", "cost/pytorch", "tensorrt"))
+        assert (status == "skipped") == needs_more, name
     calls = written(bench)["results"]["cost/driver-calls"]["figures"]
     assert {"allocate and free", "cuMemGetInfo", "launch"} <= calls.keys()
     assert all(
@@ -63,33 +65,67 @@ def test_the_checks_pass_on_other_simulated_cards(bench, card):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-def test_every_check_fails_when_nothing_is_enforced(bench):
-    uncapped = script(
+def enforcing_nothing(bench):
+    return script(
         bench,
         "uncapped",
         f'case "$*" in *--simulate*|--version|doctor*) exec "{VRAMCAP}" "$@";; esac\n'
         'while [ "$1" != -- ]; do shift; done; shift; exec "$@"',
     )
-    assert gpu_check(bench, "--dry-run", *CHECKS, vramcap=uncapped).returncode == 1
-    results = statuses(bench)
+
+
+def test_every_check_fails_when_nothing_is_enforced(bench):
+    run = gpu_check(bench, "--dry-run", *CHECKS, vramcap=enforcing_nothing(bench))
+    assert run.returncode == 1
+    results = {name: status for name, status in statuses(bench).items() if "pytorch" not in name}
     del results["route/doctor"]  # It sets up its own preload.
     assert set(results.values()) == {"failed"}, results
 
 
-def test_the_dry_run_goes_through_every_framework_case(bench):
-    run = gpu_check(bench, "--dry-run", "framework", "cost/pytorch")
+@pytest.mark.clients
+def test_the_pytorch_cases_pass_with_real_pytorch(bench):
+    run = gpu_check(bench, "--simulate", "framework/pytorch", "cost/pytorch", python=PYTORCH)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert list(statuses(bench).values()) == ["dry run"] * 8
+    assert list(statuses(bench).values()) == ["passed"] * 5 + ["measured"]
+
+
+@pytest.mark.clients
+def test_a_pytorch_case_fails_when_nothing_is_enforced(bench):
+    case, uncapped = "framework/pytorch-default", enforcing_nothing(bench)
+    run = gpu_check(bench, "--simulate", case, vramcap=uncapped, python=PYTORCH)
+    assert run.returncode == 1 and "over the limit" in run.stdout
+
+
+def test_the_dry_run_goes_through_the_frameworks_that_need_a_gpu(bench):
+    run = gpu_check(bench, "--dry-run", "framework/jax", "framework/cupy", "tensorrt")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert list(statuses(bench).values()) == ["dry run"] * 3
+    # What the stand-in does, and nothing about TensorRT.
+    entry = written(bench)["results"]["tensorrt/build"]
+    assert entry["answers"] == {
+        "its size follows": "the model",
+        "asks when free is low": {"no setting": "yes", "headroom": "yes", "spill": "yes"},
+    }
+    beside = entry["figures"]["beside a neighbour"]
+    built = {model: [run["built"] for run in runs.values()] for model, runs in beside.items()}
+    assert built == {"small model": [True] * 3, "large model": [False, False, True]}
+
+
+def test_the_tensorrt_case_can_give_its_other_answers():
+    def run(peak, refused=0):
+        nothing = {"refusals": 0, "spilled_peak": 0, "built": False}
+        return nothing | {"peak": peak, "largest_refused": refused}
+
+    assert tensorrt.what_it_follows(run(8 * GIB), run(GIB, 4 * GIB), run(8 * GIB)) == "the card"
+    assert tensorrt.what_it_follows(run(GIB), run(GIB), run(GIB)) == "neither"
+    assert tensorrt.whether_it_asks(run(GIB)) == "no"
 
 
 @pytest.mark.parametrize(
     "right, wrong, case",
     [
-        ("graph.replay()", "graph.reply()", "framework/pytorch-graphs"),
-        ("bias=False", "bais=False", "framework/pytorch-spill"),
         ('["bytes_limit"]', '["byte_limit"]', "framework/jax"),
         ("memGetInfo", "memgetInfo", "framework/cupy"),
-        ("zero_grad", "zerograd", "cost/pytorch-step"),
     ],
 )
 def test_the_dry_run_catches_a_typo(bench, right, wrong, case):

@@ -365,8 +365,10 @@ for name in sorted({name.split("_")[0] for name in names}) + ["", "cuMemAlloc_v2
             codes = lib.cuGetProcAddress(*ask), lib.cuGetProcAddress_v2(*ask, c.byref(status))
             print(name, version, flags, codes, status.value, exports.get(found.value, "absent"))
 """
+    missing = re.search(r"missing \{(.*?)\}", source("sim/api/src/table.rs"), re.DOTALL)[1]
+    names = [*table(), *re.findall(r"cu\w+", missing)]
     real, ours = (
-        subprocess.check_output([sys.executable, "-c", script, path, *table()], text=True)
+        subprocess.check_output([sys.executable, "-c", script, path, *names], text=True)
         for path in (DEPS / "driver-13.2/cuda-compat/libcuda.so.1", LIBS / "libvramcap_sim_cuda.so")
     )
     pairs = list(zip(real.splitlines(), ours.splitlines(), strict=True))

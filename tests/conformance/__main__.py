@@ -27,7 +27,11 @@ def parse_options() -> argparse.Namespace:
     add("names", nargs="*", metavar="CASE", help="run only the cases whose names start like this")
     add("--list", action="store_true", help="list the cases")
     add("--simulate", action="store_true", help="use the simulated card")
-    add("--dry-run", action="store_true", help="--simulate, with stand-ins for the frameworks")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="--simulate, with stand-ins for JAX, CuPy and TensorRT",
+    )
     add("--compare", type=Path, metavar="RECORD", help="hold the simulated driver to a record")
     add("--record", type=Path, default=Path("gpu-check.json"), help="default: %(default)s")
     add("--vramcap", type=Path, help="default: from target/release, else target/debug")

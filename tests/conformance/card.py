@@ -71,10 +71,13 @@ def simulate(machine: Machine, settings: dict[str, str]) -> Path:
     os.environ.update({f"VRAMCAP_SIM_{name}": value for name, value in settings.items()})
     os.environ["VRAMCAP_SIM_DIR"] = str(machine.scratch / "card")
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    run = machine.execute(["printenv", "LD_LIBRARY_PATH"], flags="--simulate 1GiB")
+    run = machine.execute(["printenv", "LD_LIBRARY_PATH", "LD_PRELOAD"], flags="--simulate 1GiB")
     expect(run.status == 0, f"cannot install the simulated card: {run.describe()}")
-    os.environ["LD_LIBRARY_PATH"] = run.output.strip()
-    return Path(run.output.strip().split(":")[0])
+    folders, preloads = run.output.splitlines()
+    # The simulated runtime without vramcap, which some jobs must do without.
+    others = (path for path in preloads.split(":") if Path(path).name != "libvramcap.so")
+    os.environ.update(LD_LIBRARY_PATH=folders, LD_PRELOAD=":".join(others))
+    return Path(folders.split(":")[0])
 
 
 def attach(machine: Machine, libraries: Path = Path()) -> None:

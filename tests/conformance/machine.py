@@ -34,6 +34,10 @@ class Run:
     def describe(self) -> str:
         return f"exit status {self.status}: {self.output[-1500:].strip()}"
 
+    def raise_if_skipped(self) -> None:
+        if SKIPPED in self.result:
+            raise Skipped(self.result[SKIPPED])
+
 
 @dataclass
 class Machine:
@@ -75,12 +79,16 @@ class Machine:
 
     def job(self, function: Callable[..., Json], *arguments: Any, **options: Any) -> Run:
         """Runs `function(*arguments)` in a child, which must succeed."""
-        call = [function.__module__, function.__name__, json.dumps(arguments)]
-        run = self.execute([sys.executable, "-m", "conformance.child", *call], **options)
+        run = self.execute(self.call(function, *arguments), **options)
         expect(run.status == 0, run.describe())
-        if SKIPPED in run.result:
-            raise Skipped(run.result[SKIPPED])
+        run.raise_if_skipped()
         return run
+
+    @staticmethod
+    def call(function: Callable[..., Json], *arguments: Any) -> list[str]:
+        """The command that runs `function(*arguments)`."""
+        call = [function.__module__, function.__name__, json.dumps(arguments)]
+        return [sys.executable, "-m", "conformance.child", *call]
 
     @contextlib.contextmanager
     def child(

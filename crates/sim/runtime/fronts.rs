@@ -64,7 +64,7 @@ fn assembly(library: &str, major: u32, missing: &str) -> String {
         text += &function(name, "jmp vramcap_cublas_compute@PLT");
     }
     for name in names_in(missing) {
-        // The arguments of `missing::say`: a flag of this function's own, and its name.
+        // The arguments: a flag that says whether it was called before, and its name.
         text += &format!(".data\n1: .byte 0\n2: .asciz \"{name}\"\n");
         let arguments = "lea 1b(%rip), %rdi; lea 2b(%rip), %rsi";
         let body = format!("{arguments}; jmp vramcap_{library}_missing@PLT");

@@ -1,6 +1,6 @@
 """vramcap on top of the driver. Each check passes or fails, by what NVML shows from outside."""
 
-from . import cost, frameworks, limits, replays, routes, runtime, spill
+from . import cost, frameworks, limits, replays, routes, runtime, spill, tensorrt
 
 CASES = [
     *routes.CASES,
@@ -10,4 +10,5 @@ CASES = [
     *runtime.CASES,
     *frameworks.CASES,
     *cost.CASES,
+    *tensorrt.CASES,
 ]

@@ -9,7 +9,6 @@ from ..cuda import MIB, Cuda, as_arguments, properties
 from ..kernels import Kernels
 from ..machine import Machine, Run
 from .framework_jobs import train_torch
-from .frameworks import labelled, run_job
 from .judge import CAPPED
 from .timing import nanoseconds_each
 
@@ -65,8 +64,7 @@ def driver_calls(machine: Machine) -> Json:
 
 
 def training_step(machine: Machine) -> Json:
-    entry = side_by_side(lambda flags: run_job(machine, train_torch, flags=flags))
-    return labelled(machine, entry)
+    return side_by_side(lambda flags: machine.job(train_torch, flags=flags))
 
 
 CASES = [Case("cost/driver-calls", driver_calls), Case("cost/pytorch-step", training_step)]

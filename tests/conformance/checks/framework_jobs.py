@@ -1,4 +1,5 @@
-"""What the frameworks are asked to do, in the child. A dry run gives the same code stand-ins."""
+"""What the frameworks are asked to do, in the child. PyTorch is always the real one; a dry run
+gives the others stand-ins. Where `computes` is false the card is simulated, and sums mean nothing."""
 
 import importlib.util
 import time
@@ -17,7 +18,7 @@ FLOATS = BLOCK // 4
 LAYER_WIDTH = 4096
 
 
-def load(name: str, dry_run: bool) -> Any:
+def load(name: str, dry_run: bool = False) -> Any:
     if dry_run:
         return stand_ins.make(name)
     # By how it was built, not by whether it finds the GPU: that could be vramcap's fault.
@@ -32,21 +33,25 @@ def load(name: str, dry_run: bool) -> Any:
 
 
 def fill_and_recover(
-    ones: Callable[[], Any], refusal: type[Exception], when_full: Callable[[], None] = lambda: None
+    ones: Callable[[], Any],
+    refusal: type[Exception],
+    when_full: Callable[[], None] = lambda: None,
+    computes: bool = True,
 ) -> Json:
     """The framework must raise its own error, and work again once memory is free."""
-    expect(float(ones().sum()) == FLOATS, "a sum is wrong before the refusal")
+    expect(float(ones().sum()) == FLOATS or not computes, "a sum is wrong before the refusal")
     blocks = fill(ones, refusal)
     count = len(blocks)
     when_full()
     del blocks[count // 2 :]
-    expect(float(ones().sum()) == FLOATS, "a sum is wrong after the refusal")
+    expect(float(ones().sum()) == FLOATS or not computes, "a sum is wrong after the refusal")
     return {"blocks": count}
 
 
-def fill_with_tensors(torch: Any, when_full: Callable[[], None] = lambda: None) -> Json:
+def fill_torch(computes: bool, when_full: Callable[[], None] = lambda: None) -> Json:
+    torch = load("torch")
     result = fill_and_recover(
-        lambda: torch.ones(FLOATS, device=DEVICE), torch.cuda.OutOfMemoryError, when_full
+        lambda: torch.ones(FLOATS, device=DEVICE), torch.cuda.OutOfMemoryError, when_full, computes
     )
     return result | {
         "total": torch.cuda.get_device_properties(0).total_memory,
@@ -55,23 +60,22 @@ def fill_with_tensors(torch: Any, when_full: Callable[[], None] = lambda: None) 
     }
 
 
-def fill_torch(dry_run: bool) -> Json:
-    return fill_with_tensors(load("torch", dry_run))
-
-
-def fill_torch_around_graph(dry_run: bool) -> Json:
+def fill_torch_around_graph(computes: bool) -> Json:
     """Allocates during a capture, and replays that graph with the card full."""
-    torch = load("torch", dry_run)
+    torch = load("torch")
     float(torch.ones(FLOATS, device=DEVICE).sum())
+    source, target = (torch.tensor(value).to(DEVICE) for value in (7.0, 0.0))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         total = torch.ones(FLOATS, device=DEVICE).sum()
+        target.copy_(source)
 
     def replay() -> None:
         graph.replay()
-        expect(float(total) == FLOATS, "the graph's sum is wrong")
+        expect(float(target) == 7, "the graph's copy is wrong")
+        expect(float(total) == FLOATS or not computes, "the graph's sum is wrong")
 
-    return fill_with_tensors(torch, replay)
+    return fill_torch(computes, replay)
 
 
 def fill_jax(dry_run: bool) -> Json:
@@ -106,9 +110,9 @@ def perceptron(torch: Any, layers: int, width: int) -> Any:
     return torch.nn.Sequential(*parts)
 
 
-def infer_torch(dry_run: bool) -> Json:
+def infer_torch() -> Json:
     """A model whose weights alone are larger than the limit."""
-    torch = load("torch", dry_run)
+    torch = load("torch")
     with torch.no_grad():
         # The driver's own memory cannot spill, so load the kernels and cuBLAS first.
         batch = torch.ones(8, LAYER_WIDTH, device=DEVICE)
@@ -122,8 +126,8 @@ def infer_torch(dry_run: bool) -> Json:
     return {"output": output, "seconds": seconds}
 
 
-def train_torch(dry_run: bool) -> Json:
-    torch = load("torch", dry_run)
+def train_torch() -> Json:
+    torch = load("torch")
     model, batch = perceptron(torch, 8, 1024), torch.ones(256, 1024, device=DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
 

@@ -1,10 +1,9 @@
-"""Stand-ins for the frameworks, for a dry run. They have only the names and parameters that the
-real ones have, so a typo fails, and their arrays hold memory on the card. They compute nothing."""
+"""Stand-ins for the frameworks that cannot run on the simulated card, for a dry run. They have only
+the names and parameters that we use, and their arrays hold memory on the card. They compute nothing,
+and are no evidence of what the real ones do."""
 
-import contextlib
 import functools
 import math
-import os
 from types import SimpleNamespace as Names
 from typing import Any
 
@@ -22,53 +21,11 @@ class Array:
         if self.pointer:
             cuda().free(self.pointer)
 
-    def sum(self) -> "Scalar":
-        return Scalar(self.count)
-
-    def tolist(self) -> list[int]:
-        return [self.count]
+    def sum(self) -> int:
+        return self.count
 
     def block_until_ready(self) -> "Array":
         return self
-
-
-class Scalar(float):
-    def backward(self) -> None:
-        pass
-
-
-class Sequential:
-    def __init__(self, *weights: Array) -> None:
-        self.weights = weights
-
-    def __call__(self, batch: Array) -> Array:
-        return batch
-
-    def parameters(self) -> tuple[Array, ...]:
-        return self.weights
-
-
-def torch() -> Names:
-    asynchronous = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == "backend:cudaMallocAsync"
-    return Names(
-        ones=lambda *shape, device: Array(*shape),
-        manual_seed=lambda seed: None,
-        no_grad=contextlib.nullcontext,
-        nn=Names(
-            Linear=lambda inputs, outputs, *, bias, device: Array(inputs, outputs),
-            LayerNorm=lambda width, *, device: Array(width),
-            Sequential=Sequential,
-        ),
-        optim=Names(Adam=lambda weights: Names(zero_grad=lambda: None, step=lambda: None)),
-        cuda=Names(
-            OutOfMemoryError=OutOfMemory,
-            CUDAGraph=lambda: Names(replay=lambda: None),
-            graph=contextlib.nullcontext,
-            synchronize=cuda().synchronize,
-            get_allocator_backend=lambda: "cudaMallocAsync" if asynchronous else "native",
-            get_device_properties=lambda device: Names(total_memory=cuda().memory()[1]),
-        ),
-    )
 
 
 def jax() -> Names:
@@ -95,7 +52,48 @@ def cupy() -> Names:
     )
 
 
+def numpy() -> Names:
+    return Names(full=lambda shape, value, *, dtype: shape)
+
+
+def tensorrt() -> Names:
+    """Its build asks for the model's constants in one block, whatever is free."""
+    counts, layer = [], Names(get_output=lambda index: None)
+
+    def add_constant(shape: tuple[int, ...], weights: object) -> Names:
+        counts.append(math.prod(shape))
+        return layer
+
+    def build(network: object, config: object) -> Array | None:
+        try:
+            return Array(sum(counts))
+        except OutOfMemory:
+            return None
+
+    network = Names(
+        add_input=lambda name, dtype, shape: None,
+        add_constant=add_constant,
+        add_matrix_multiply=lambda left, left_operation, right, right_operation: layer,
+        add_activation=lambda tensor, kind: layer,
+        mark_output=lambda tensor: None,
+    )
+    builder = Names(
+        create_network=lambda flags: network,
+        create_builder_config=lambda: None,
+        build_serialized_network=build,
+    )
+    return Names(
+        Logger=type("Logger", (int,), {"WARNING": 2}),
+        Builder=lambda logger: builder,
+        Weights=lambda array: array,
+        MatrixOperation=Names(NONE=0),
+        ActivationType=Names(TANH=0),
+        float32=0,
+    )
+
+
 def make(name: str) -> Any:
-    module = {"torch": torch, "jax": jax, "jax.numpy": jax_numpy, "cupy": cupy}[name]()
+    makers = {"jax": jax, "jax.numpy": jax_numpy, "cupy": cupy, "numpy": numpy}
+    module = (makers | {"tensorrt": tensorrt})[name]()
     module.__version__ = "stand-in"
     return module

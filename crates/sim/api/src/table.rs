@@ -5,7 +5,8 @@
 /// A row lists the exported names that share a signature and a handler, each with the version from
 /// which `cuGetProcAddress` serves it. The lookup name is the export less its suffixes, and
 /// `_ptsz` or `_ptds` marks the per-thread form. `stateless` rows work before `cuInit`; `control`
-/// rows are the simulator's own.
+/// rows are the simulator's own. The `missing` functions are not simulated, but some clients do not
+/// start unless they exist.
 #[macro_export]
 macro_rules! with_exports {
     ($generate:ident) => { $generate! {
@@ -387,6 +388,16 @@ macro_rules! with_exports {
         [cuStreamWriteValue32 8000, cuStreamWriteValue32_ptsz 8000,
          cuStreamWriteValue32_v2 11070, cuStreamWriteValue32_v2_ptsz 11070]
             (stream: Handle, to: Address, value: u32, flags: u32) => copy::write_value;
+    }
+    missing {
+        cuGreenCtxStreamCreate 12050, cuIpcGetEventHandle 4010, cuIpcOpenEventHandle 4010,
+        cuGraphExecUpdate 10020, cuGraphExecUpdate_v2 12000, cuGraphNodeFindInClone 10000,
+        cuUserObjectCreate 11030, cuUserObjectRelease 11030, cuGraphRetainUserObject 11030,
+        cuGraphReleaseUserObject 11030, cuLinkDestroy 5050, cuMipmappedArrayGetLevel 5000,
+        cuGraphicsUnmapResources 3000, cuGraphicsUnmapResources_ptsz 7000,
+        cuGraphicsUnregisterResource 3000, cuTexObjectCreate 5000, cuTexObjectDestroy 5000,
+        cuSurfObjectCreate 5000, cuSurfObjectDestroy 5000, cuLaunchHostFunc 10000,
+        cuLaunchHostFunc_ptsz 10000
     }
     control {
         vramcapSimRead (card: i32, figure: Text) -> u64 => control::read;

@@ -1,6 +1,5 @@
 //! The `VRAMCAP_SIM_*` variables.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -122,14 +121,6 @@ impl Settings {
             blind: read("BLIND", false, "0 or 1", switch)?,
         })
     }
-}
-
-/// Writes one line to stderr, without the lock that a forked child could find taken.
-pub fn complain(problem: &str) {
-    use std::os::fd::FromRawFd;
-    // SAFETY: descriptor 2 is only borrowed: `ManuallyDrop` never closes it.
-    let mut stderr = std::mem::ManuallyDrop::new(unsafe { std::fs::File::from_raw_fd(2) });
-    let _ = stderr.write_all(format!("vramcap-sim: {problem}\n").as_bytes());
 }
 
 fn read<T>(

@@ -1,6 +1,9 @@
 //! The exported functions, and the list of them that lookups and fault injection consult.
 
+use std::sync::atomic::AtomicBool;
+
 use vramcap_sim_api::*;
+use vramcap_sim_card::say_not_simulated;
 
 use crate::copy::{ANY, DEVICE};
 use crate::faults::Probe;
@@ -15,6 +18,11 @@ pub struct Export {
     pub probe: &'static Probe,
 }
 
+fn not_simulated(said: &AtomicBool, name: &str) -> Result {
+    say_not_simulated(said, name);
+    Err(Error::NotSupported)
+}
+
 /// Each export has a probe of its own, so no two have the same code and none can be merged.
 macro_rules! export {
     ($kind:ident $name:ident ($($argument:ident: $type:ty),*) $handler:path) => {
@@ -27,6 +35,10 @@ macro_rules! export {
         }
     };
     (@stateless $name:ident $handler:path, $($argument:ident),*) => { $handler($($argument),*) };
+    (@missing $name:ident $handler:path,) => {{
+        static SAID: AtomicBool = AtomicBool::new(false);
+        $handler(&SAID, stringify!($name))
+    }};
     (@stateful $name:ident $handler:path, $($argument:ident),*) => {
         entry::call(const { is_per_thread(stringify!($name)) }, |driver| {
             $handler(driver, $($argument),*)
@@ -47,11 +59,13 @@ macro_rules! exports {
     (
         stateless { $($stateless:tt)* }
         stateful { $($stateful:tt)* }
+        missing { $($missing:ident $since:literal),* }
         control { $($name:ident $arguments:tt -> $result:ty => $handler:path;)* }
     ) => {
         exports!(@define stateless $($stateless)*);
         exports!(@define stateful $($stateful)*);
-        exports!(@list $($stateless)* $($stateful)*);
+        $(export!(missing $missing () not_simulated);)*
+        exports!(@list $($stateless)* $($stateful)* $([$missing $since] () => not_simulated;)*);
         $(control_export!($name $arguments $result, $handler);)*
     };
     (@define $kind:ident $([$($name:ident $version:literal),*] $arguments:tt => $handler:path;)*) => {

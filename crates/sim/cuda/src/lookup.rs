@@ -61,8 +61,8 @@ pub fn export_table(table: Out<Address>, _id: In<[u8; 16]>) -> Result {
     static SAID: AtomicBool = AtomicBool::new(false);
     if !SAID.swap(true, Relaxed) {
         complain(
-            "this needs a real GPU: it uses the driver's private tables, which are not simulated, \
-             as does all code with NVIDIA's runtime linked in statically (TensorRT, cuDNN, NCCL)",
+            "the driver's private tables were asked for, and are not simulated: code that has \
+             NVIDIA's runtime linked in statically (TensorRT, cuDNN, NCCL) needs a real GPU",
         );
     }
     table.set(0)?;

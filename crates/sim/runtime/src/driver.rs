@@ -80,7 +80,7 @@ fn remembered(slot: &AtomicUsize, find: impl FnOnce() -> Result<usize>) -> Resul
 
 /// One method for each export of the simulated driver, so that the compiler checks every call.
 macro_rules! methods {
-    (stateless { $($stateless:tt)* } stateful { $($stateful:tt)* } control $control:tt) => {
+    (stateless { $($stateless:tt)* } stateful { $($stateful:tt)* } $($others:tt)*) => {
         #[allow(dead_code, non_snake_case, clippy::too_many_arguments)]
         impl Driver { methods!($($stateless)* $($stateful)*); }
     };

@@ -6,6 +6,7 @@ use vramcap_sim_api::{
     AccessDesc, Address, Handle, In, Location, Ordinal, Out, PoolProps, SharedPointer, Text,
     is_per_thread,
 };
+use vramcap_sim_card::say_not_simulated;
 
 use crate::blas::{ATOMICS, MATH, Modes, POINTER, Status};
 use crate::driver::Driver;
@@ -68,13 +69,13 @@ extern "C" fn vramcap_cublas_compute() -> u64 {
 
 #[unsafe(no_mangle)]
 extern "C" fn vramcap_cudart_missing(said: &AtomicBool, name: Text) -> u64 {
-    missing::say(said, name);
+    say_not_simulated(said, name.get().unwrap_or_default());
     errors::record(Code::NOT_SUPPORTED)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn vramcap_cublas_missing(said: &AtomicBool, name: Text) -> u64 {
-    missing::say(said, name);
+    say_not_simulated(said, name.get().unwrap_or_default());
     Status::NotSupported.into_register()
 }
 

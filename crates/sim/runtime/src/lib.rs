@@ -14,7 +14,6 @@ mod exports;
 mod kernel;
 mod layouts;
 mod memory;
-mod missing;
 mod properties;
 mod stream;
 mod version;

@@ -67,9 +67,11 @@ macro_rules! forwarders {
     (
         stateless { $($stateless:tt)* }
         stateful { $($stateful:tt)* }
+        missing { $($missing:ident $since:literal),* }
         control { $($name:ident $arguments:tt -> $result:ty => $handler:path;)* }
     ) => {
         forwarders!($($stateless)* $($stateful)*);
+        $(forwarder!($missing () -> i32, Error::NoDevice as i32);)*
         $(forwarder!($name $arguments -> $result, Default::default());)*
     };
     ($([$($name:ident $version:literal),*] $arguments:tt => $handler:path;)*) => {

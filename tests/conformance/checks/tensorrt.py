@@ -1,0 +1,116 @@
+"""How a TensorRT build asks for memory. Measured, not judged; it has never run on a GPU.
+
+It answers two questions that decide which setting helps a build that runs out of memory: whether
+the size that TensorRT asks for follows the card or the model, and whether it asks at all when
+`free` is too low.
+"""
+
+import dataclasses
+import json
+import time
+
+from ..case import Case, Json, expect
+from ..child import hold
+from ..cuda import GIB, MIB, Cuda
+from ..machine import Machine
+from .framework_jobs import load
+from .frameworks import labelled, require_gpu
+
+WIDTH = 8192
+LAYER = 4 * WIDTH**2
+ROOM = 2 * GIB
+"""What the neighbour leaves free."""
+SMALL, LARGE = 2 * LAYER, ROOM + 2 * LAYER
+"""The constants of a model that fits in that room, and of one that does not."""
+BESIDE_NEIGHBOUR = {
+    "no setting": "",
+    "headroom": "--headroom 256MiB",
+    "spill": "--headroom 256MiB --spill 4GiB",
+}
+# A build takes longer than other jobs, and the neighbour outlives several.
+TIMEOUTS_PER_BUILD, BUILDS = 3, 9
+
+
+def build(dry_run: bool, size: int) -> Json:
+    """Builds an engine from `size` bytes of constants, no two alike, so that none is shared."""
+    trt, numpy = load("tensorrt", dry_run), load("numpy", dry_run)
+    logger = trt.Logger(trt.Logger.WARNING)
+    builder = trt.Builder(logger)
+    network, as_is = builder.create_network(0), trt.MatrixOperation.NONE
+    tensor = network.add_input("input", trt.float32, (1, WIDTH))
+    # The network only points to these.
+    arrays = [numpy.full((WIDTH, WIDTH), n + 1, dtype="float32") for n in range(size // LAYER)]
+    for array in arrays:
+        constant = network.add_constant((WIDTH, WIDTH), trt.Weights(array)).get_output(0)
+        product = network.add_matrix_multiply(tensor, as_is, constant, as_is).get_output(0)
+        tensor = network.add_activation(product, trt.ActivationType.TANH).get_output(0)
+    network.mark_output(tensor)
+    engine = builder.build_serialized_network(network, builder.create_builder_config())
+    return {"built": engine is not None, "version": trt.__version__}
+
+
+def neighbour() -> Json:
+    cuda = Cuda()
+    cuda.alloc(cuda.free_bytes() - ROOM)
+    hold()
+    return {}
+
+
+def measure(machine: Machine, size: int, flags: str = "") -> Json:
+    """A build that aborts has still been measured, so its exit status is only recorded."""
+    report = machine.scratch / "tensorrt.json"
+    report.unlink(missing_ok=True)
+    words = ["--report", report, *flags.split()]
+    command = [machine.vramcap, "run", *words, "--", *machine.call(build, machine.dry_run, size)]
+    run = machine.execute(command)
+    run.raise_if_skipped()
+    devices = json.loads(report.read_text())["devices"]
+    expect(devices and "Traceback" not in run.output, run.describe())
+    seen = {key: devices[0][key] for key in ("peak", "spilled_peak", "refusals", "largest_refused")}
+    said = [line for line in run.output.splitlines() if "memory" in line.lower()]
+    ending = {"exit status": run.status, "built": False, "said": said[-5:]}
+    return {"constants": size, "nvml peak": run.peak} | seen | ending | run.result
+
+
+def demand(measured: Json) -> int:
+    return int(max(measured["peak"], measured["largest_refused"] or 0))
+
+
+def what_it_follows(base: Json, half_card: Json, larger_model: Json) -> str:
+    changed = {"the card": half_card, "the model": larger_model}
+    moved = (name for name, run in changed.items() if abs(demand(run) - demand(base)) > 256 * MIB)
+    return " and ".join(moved) or "neither"
+
+
+def whether_it_asks(measured: Json) -> str:
+    if measured["refusals"] or measured["spilled_peak"]:
+        return "yes"
+    return "it did not need to" if measured["built"] else "no"
+
+
+def tensorrt(machine: Machine) -> Json:
+    require_gpu(machine, "TensorRT")
+    seconds = machine.timeout * TIMEOUTS_PER_BUILD
+    machine = dataclasses.replace(
+        machine, timeout=seconds, deadline=time.monotonic() + BUILDS * seconds
+    )
+    alone = {
+        "small model": measure(machine, SMALL),
+        "small model, half the card": measure(machine, SMALL, "--limit 50%"),
+        "large model": measure(machine, LARGE),
+    }
+    beside: dict[str, Json] = {"small model": {}, "large model": {}}
+
+    def build_beside_it() -> None:
+        for name, flags in BESIDE_NEIGHBOUR.items():
+            beside["small model"][name] = measure(machine, SMALL, flags)
+            beside["large model"][name] = measure(machine, LARGE, flags)
+
+    dataclasses.replace(machine, timeout=BUILDS * seconds).job(neighbour, on_hold=build_beside_it)
+    asks = {name: whether_it_asks(run) for name, run in beside["large model"].items()}
+    answers = {"its size follows": what_it_follows(*alone.values()), "asks when free is low": asks}
+    figures = {"alone": alone, "beside a neighbour": beside}
+    return labelled(machine, {"status": "measured"}) | {"answers": answers, "figures": figures}
+
+
+CASES = [Case("tensorrt/build", tensorrt)]

@@ -1,0 +1,119 @@
+"""--simulate puts its own runtime and cuBLAS in place of NVIDIA's, to which a program is linked."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from support import GIB, VRAMCAP
+from support.clients import FIXTURES, under_run
+from support.compile import compile_program, cuda_headers
+from support.runtimes import linked_to, real_runtime
+
+PER_THREAD = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
+CAPPED = under_run("--simulate", "12GiB,8GiB", "--limit", "4GiB")
+SIMULATED = under_run("--simulate", "12GiB")
+
+both_runtimes = pytest.mark.parametrize("major", [12, 13])
+
+
+def built(name, major, *flags, linkage="shared"):
+    # RPATH, as in the wheels: unlike RUNPATH, it comes before LD_LIBRARY_PATH.
+    linking = [*linked_to(real_runtime(major, linkage), major), "-Wl,--disable-new-dtags"]
+    return compile_program(FIXTURES / name, *flags, *linking)
+
+
+@both_runtimes
+@pytest.mark.parametrize(
+    "flags, wsl", [([], 0), ([PER_THREAD], 0), ([PER_THREAD], 1)], ids=["legacy", "thread", "wsl"]
+)
+def test_a_runtime_program_runs_under_the_cap(bench, major, flags, wsl):
+    bench.configure(sim_wsl=wsl, sim_cards="12GiB,8GiB")
+    ran = bench.execute(*CAPPED, built("runtime.c", major, *flags), env=bench.base)
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout) == [major, 4 * GIB, 4 * GIB, GIB]
+    assert [bench.judge.figure("peak", card) for card in (0, 1)] == [0, 4 * GIB]
+    said = re.findall("vramcap-sim: (.*)", ran.stderr)
+    assert said == ["cudaDestroyTextureObject is not simulated"]
+
+
+@both_runtimes
+def test_a_static_runtime_is_told_that_it_needs_a_gpu(bench, major):
+    ran = bench.execute(*SIMULATED, built("first_call.c", major, linkage="static"))
+    [line] = ran.stderr.splitlines()
+    assert "linked in statically" in line and "needs a real GPU" in line
+    assert "0" not in ran.stdout.split()
+
+
+def test_cuda_11_fails_cleanly(bench):
+    ran = bench.execute(*SIMULATED, built("first_call.c", 11))
+    assert ran.returncode == 0 and "0" not in ran.stdout.split()
+
+
+@pytest.mark.parametrize("inner", [[], ["--simulate", "12GiB"]], ids=["plain", "simulated"])
+def test_a_nested_run_keeps_the_runtime_behind_the_shims(bench, inner):
+    def preloads(*launcher):
+        environment = bench.base | {"LD_PRELOAD": "libm.so.6"}
+        return bench.execute(*launcher, "printenv", "LD_PRELOAD", env=environment).stdout.strip()
+
+    expected = f"libm.so.6:{bench.library}:{bench.runtime_libraries}"
+    assert preloads(*SIMULATED) == preloads(*SIMULATED, *under_run(*inner)) == expected
+    assert preloads(VRAMCAP, "run", "--") == f"libm.so.6:{bench.library}"
+
+
+@both_runtimes
+def test_a_linked_programs_cuda_malloc_goes_through_the_shim(bench, major):
+    environment = bench.base | {"LD_DEBUG": "bindings"}
+    program = built("runtime.c", major)
+    ran = bench.execute(*CAPPED, program, env=environment)
+    bound = re.findall(rf"file {re.escape(str(program))} .* to (\S+) .*`(\w+)'", ran.stderr)
+    homes = {name: path.rpartition("/")[2] for path, name in bound}
+    assert homes["cudaMalloc"] == homes["cudaMemGetInfo"] == "libvramcap.so"
+    assert homes["cudaSetDevice"] == f"vramcap-sim-cudart-{major}.so"
+
+
+def test_a_program_that_never_calls_cuda_does_not_load_the_driver(bench):
+    maps = bench.execute(*SIMULATED, "cat", "/proc/self/maps").stdout
+    assert "libcudart-sim.so" in maps and "libcuda.so" not in maps
+
+
+@both_runtimes
+def test_cublas_keeps_its_modes_and_computes_nothing(bench, major):
+    program = bench.start(*SIMULATED)
+    seen = program.python(f"""
+blas, handle, mode = ctypes.CDLL("libcublas.so.{major}"), ctypes.c_void_p(), ctypes.c_int()
+one, product, at = ctypes.c_float(1), ctypes.c_float(7), ctypes.byref
+codes = [
+    blas.cublasCreate_v2(at(handle)),
+    blas.cublasSetMathMode(handle, 3),
+    blas.cublasGetMathMode(handle, at(mode)),
+    blas.cublasSscal_v2(handle, 1, at(product), at(one), 1),
+    *(blas.cublasSetSmCountTarget(handle, 1) for _ in range(2)),
+    blas.cublasDestroy_v2(handle),
+    blas.cublasDestroy_v2(None),
+]
+version = ctypes.CDLL("libcublasLt.so.{major}").cublasLtGetVersion()
+result = [codes, mode.value, one.value, version // 10000]
+""")
+    assert seen == [[0, 0, 0, 0, 15, 15, 0, 1], 3, 1, major]
+    assert program.stderr() == "vramcap-sim: cublasSetSmCountTarget is not simulated\n"
+
+
+def test_a_driver_function_that_is_not_simulated_says_so_once(bench):
+    program = bench.start().use()
+    assert [program.code("cuTexObjectDestroy", 1) for _ in range(2)] == [801, 801]
+    assert program.stderr() == "vramcap-sim: cuTexObjectDestroy is not simulated\n"
+
+
+@both_runtimes
+@pytest.mark.parametrize("flags", [[], [PER_THREAD]], ids=["legacy", "thread"])
+def test_every_function_of_the_header_is_exported_at_nvidias_version(bench, major, flags):
+    def functions(library):
+        listed = subprocess.check_output(["nm", "-D", library], text=True)
+        return set(re.findall(rf" T (\w+)@@libcudart\.so\.{major}$", listed, re.MULTILINE))
+
+    command = ["cc", "-E", "-xc", "-", *flags, *cuda_headers(major)]
+    header = subprocess.check_output(command, input="#include <cuda_runtime_api.h>", text=True)
+    declared = set(re.findall(r"\w+", header)) & functions(real_runtime(major))
+    [front] = (path for path in bench.runtime_libraries.split(":") if f"cudart-{major}" in path)
+    assert len(declared) > 250 and declared - functions(front) == set()
