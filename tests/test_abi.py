@@ -143,10 +143,12 @@ def simulated_runtime_checks(table, layouts, properties, major):
     sections = dict(re.findall(r"(?ms)^    (\w+) \{$(.*?)^    \}", table))
     rows = sections["cudart"] + sections[f"cudart_{major}"]
     for names, arguments in every(r"\[([^\]]*)\]\s*\(([^)]*)\)", rows, "=>"):
-        # The header shows one stream's form at a time, and none of the compiler's own functions.
+        # The header shows one stream's form at a time, and none of the compiler's or the
+        # profiler's functions. Two others return a text, which `signature` does not expect.
         for name in re.findall(r"\bcuda[A-Za-z0-9]+(?:_v2)?\b", names):
-            if not name.startswith("cudaProfiler"):
-                yield signature(name, arguments.replace("Out<Untyped>", "Out<c_void>"))
+            if not name.startswith(("cudaProfiler", "cudaGetErrorName", "cudaGetErrorString")):
+                untyped = r"Out<Untyped>|(?<=attribute: u32, value: )Out<u64>"
+                yield signature(name, re.sub(untyped, "Out<c_void>", arguments))
     for places in every(r"\[(\d+), (\w+)\]\), +// (.*)", properties, r"\]\), "):
         if (place := places[major - 12]) != "GONE":
             yield check(f"offsetof(cudaDeviceProp, {places[2]}) == {place}", places[2])

@@ -138,6 +138,8 @@ def test_a_capped_card_behaves_as_a_smaller_card(bench, allocator, synchronises)
                 for torch in pair:
                     torch.drop(name)
                 continue
+            for torch in pair * synchronises:
+                torch.python("torch.cuda.synchronize()")
             size = random_size(dice, LIMIT - small.figure("used"))
             granted = [torch.hold(step, size) for torch in pair]
             if granted[0] != granted[1]:
@@ -147,11 +149,9 @@ def test_a_capped_card_behaves_as_a_smaller_card(bench, allocator, synchronises)
                 break
             if granted[0]:
                 assert capped.figure("used") <= LIMIT + CHUNK, (seed, step, size)
-            elif synchronises:
-                for torch in pair:
-                    torch.empty_cache()
             outcomes.append(granted[0])
             held += [step] * granted[0]
+    print(f"{outcomes.count(True)} granted and {outcomes.count(False)} refused by both")
     assert outcomes.count(True) > 200 and outcomes.count(False) > 50
     assert allocator == "async" or capped.figure("peak") == small.figure("peak")
 

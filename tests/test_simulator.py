@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ import pynvml
 import pytest
 from cuda.bindings import driver as bindings
 from support import BUILD, DEPS, GIB, MIB, ROOT
+from support.program import OUT
 
 LIBS = (
     BUILD
@@ -341,6 +343,74 @@ def test_ipc_shows_the_exporters_bytes_at_no_charge(cu):
     assert succeeds(pid) and ctypes.string_at(address, 4) == b"pong"
 
 
+@scenario(LAZY_MANAGED="1")
+def test_lazy_managed_memory_is_resident_once_touched(cu):
+    cu.start()
+    filled, fetched, unused = (cu.get("cuMemAllocManaged", GIB, 1) for _ in range(3))
+    cu.do("cuMemPrefetchAsync", fetched, GIB, 2**32 - 1, 0)
+    assert cu.read("used") == 0
+    cu.do("cuMemsetD8_v2", filled + 5, 1, 1)
+    assert cu.read("used") == GIB
+    for _ in range(2):
+        cu.do("cuMemPrefetchAsync", fetched, GIB, 0, 0)
+    cu.do("cuMemFree_v2", unused)
+    assert cu.read("used") == 2 * GIB
+    cu.do("cuDevicePrimaryCtxReset_v2", 0)
+    assert cu.read("used") == 0
+
+
+@scenario()
+def test_answers_that_clients_probe_for(cu):
+    cu.start()
+    assert cu.refusal("cuMemCreate", 100 * GIB, props(handle_types=8), 0) == 801
+    assert cu.refusal("cuMemRetainAllocationHandle", cu.get("cuMemAlloc_v2", GIB)) == 1
+    managed_pool = cu.get("cuMemGetDefaultMemPool", words(1, 0), 2)
+    cu.get("cuMemAllocFromPoolAsync", GIB, managed_pool, 0)
+    assert (cu.read("used"), cu.read("process")) == (2 * GIB, 2 * GIB)
+
+
+@scenario(FABRIC="denied")
+def test_a_fabric_handle_can_be_denied(cu):
+    cu.start()
+    assert cu.refusal("cuMemCreate", 100 * GIB, props(handle_types=8), 0) == 800
+
+
+@scenario()
+def test_a_recapture_replaces_the_work_of_a_graph_of_the_same_shape(cu):
+    cu.start()
+    stream, block = cu.get("cuStreamCreate", 1), cu.get("cuMemAlloc_v2", 1)
+    cu.do("cuStreamBeginCapture_v2", stream, 0)
+    cu.do("cuMemsetD8Async", block, 1, 1, stream)
+    _, graph = cu.end_capture(stream)
+    cu.do("cuStreamBeginRecaptureToGraph", stream, 0, graph, 0, 0)
+    cu.do("cuMemsetD8Async", block, 2, 1, stream)
+    assert cu.end_capture(stream) == (0, graph)
+    cu.do("cuGraphLaunch", cu.get("cuGraphInstantiateWithFlags", graph, 0), stream)
+    assert ctypes.string_at(block, 1) == b"\2"
+    cu.do("cuStreamBeginRecaptureToGraph", stream, 0, graph, 0, 0)
+    assert cu.end_capture(stream) == (1, 0)
+
+
+@pytest.mark.parametrize("pids", ["own", "host", "namespace"])
+def test_what_nvml_lists_of_two_processes_that_are_both_pid_1(bench, pids):
+    container = "unshare", "--map-root-user", "--pid", "--kill-child"
+    if bench.execute(*container, "true").returncode:
+        pytest.skip("PID namespaces are not allowed here")
+    first, second = (bench.configure(sim_nvml_pids=pids).start(*container).use() for _ in range(2))
+    first.alloc(GIB)
+    second.alloc(2 * GIB)
+    first.ok("nvmlInit_v2")
+    device = first.ok("nvmlDeviceGetHandleByIndex_v2", 0, OUT)
+    listing = "nvmlDeviceGetComputeRunningProcesses", device, struct.pack("I", 2), bytes(32)
+    _, count, entries = first.call(*listing)
+    listed = list(struct.iter_unpack("I4xQ", entries))[: count[0]]
+    if pids == "host":
+        assert [size for _, size in listed] == [GIB, 2 * GIB]
+        assert len({1, *(pid for pid, _ in listed)}) == 3
+    else:
+        assert listed == [(1, GIB), (1, 2 * GIB)][: 2 if pids == "own" else 1]
+
+
 def table():
     """Each export's name, with the number of its arguments."""
     rows = re.findall(r"\[(cu.*?)\]\s*\((.*?)\)\s*=>", source("sim/api/src/table.rs"), re.DOTALL)
@@ -366,7 +436,8 @@ for name in sorted({name.split("_")[0] for name in names}) + ["", "cuMemAlloc_v2
             print(name, version, flags, codes, status.value, exports.get(found.value, "absent"))
 """
     missing = re.search(r"missing \{(.*?)\}", source("sim/api/src/table.rs"), re.DOTALL)[1]
-    names = [*table(), *re.findall(r"cu\w+", missing)]
+    # Recapture is newer than either driver's version.
+    names = [name for name in table() if "Recapture" not in name] + re.findall(r"cu\w+", missing)
     real, ours = (
         subprocess.check_output([sys.executable, "-c", script, path, *names], text=True)
         for path in (DEPS / "driver-13.2/cuda-compat/libcuda.so.1", LIBS / "libvramcap_sim_cuda.so")

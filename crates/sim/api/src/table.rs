@@ -122,6 +122,9 @@ macro_rules! with_exports {
             (stream: Handle) => capture::begin_global;
         [cuStreamBeginCapture_v2 10010, cuStreamBeginCapture_v2_ptsz 10010]
             (stream: Handle, mode: u32) => capture::begin;
+        [cuStreamBeginRecaptureToGraph 13030, cuStreamBeginRecaptureToGraph_ptsz 13030]
+            (stream: Handle, mode: u32, graph: Handle, callback: Address, data: Address)
+             => capture::begin_again;
         [cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000]
             (stream: Handle, graph: Out<Handle>) => capture::end;
         [cuStreamIsCapturing 10000, cuStreamIsCapturing_ptsz 10000]

@@ -54,7 +54,11 @@ impl Account {
 
 /// A process with a context on a card.
 pub struct Holder {
+    /// As the process itself knows it.
     pub pid: u32,
+    pub namespace: u64,
+    /// See [`Member::ticket`].
+    pub ticket: u64,
     /// Its device memory, managed memory apart.
     pub bytes: u64,
 }
@@ -126,6 +130,7 @@ impl Cards {
             index,
             ticket,
         };
+        member.slot().namespace.store(pid_namespace(), SeqCst);
         member
             .slot()
             .presence
@@ -195,6 +200,8 @@ impl Cards {
         self.reap(present);
         let holder = |slot: &Slot| Holder {
             pid: (slot.presence.load(SeqCst) >> 32) as u32,
+            namespace: slot.namespace.load(SeqCst),
+            ticket: slot.owner.load(SeqCst),
             bytes: slot.held(Account::Device(card).index()),
         };
         self.state
@@ -238,6 +245,11 @@ impl Cards {
             }
         }
     }
+}
+
+/// What tells this process's PID namespace from others; 0 where `/proc` does not say.
+pub fn pid_namespace() -> u64 {
+    std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino())
 }
 
 fn open_shared(dir: &Path, desktop: u64) -> io::Result<(&'static State, Option<LockFile>)> {

@@ -11,7 +11,7 @@ mod once;
 mod settings;
 mod state;
 
-pub use cards::{Account, Cards, Holder, Member};
+pub use cards::{Account, Cards, Holder, Member, pid_namespace};
 pub use identity::{CARD_NAME, COMPUTE_CAPABILITY, bus_id, uuid, uuid_text, visible_cards};
 pub use messages::{complain, say_not_simulated};
 pub use once::RacyOnce;

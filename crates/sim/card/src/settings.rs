@@ -15,6 +15,10 @@ const A_SIZE: &str = "a size in bytes, KiB, MiB or GiB, such as 512MiB";
 pub enum NvmlPids {
     Own,
     Shifted,
+    /// Distinct numbers that are no PIDs here.
+    Host,
+    /// Only the processes of the caller's PID namespace.
+    Namespace,
     None,
 }
 
@@ -44,6 +48,8 @@ pub struct Settings {
     pub pinned: u64,
     pub wsl: bool,
     pub blind: bool,
+    pub lazy_managed: bool,
+    pub fabric_denied: bool,
 }
 
 impl Settings {
@@ -95,10 +101,12 @@ impl Settings {
             nvml_pids: read(
                 "NVML_PIDS",
                 pids,
-                "own, shifted or none",
+                "own, shifted, host, namespace or none",
                 |text| match text {
                     "own" => Some(NvmlPids::Own),
                     "shifted" => Some(NvmlPids::Shifted),
+                    "host" => Some(NvmlPids::Host),
+                    "namespace" => Some(NvmlPids::Namespace),
                     "none" => Some(NvmlPids::None),
                     _ => None,
                 },
@@ -119,6 +127,10 @@ impl Settings {
             )?,
             wsl,
             blind: read("BLIND", false, "0 or 1", switch)?,
+            lazy_managed: read("LAZY_MANAGED", false, "0 or 1", switch)?,
+            fabric_denied: read("FABRIC", false, "unsupported or denied", |text| {
+                matches!(text, "unsupported" | "denied").then_some(text == "denied")
+            })?,
         })
     }
 }

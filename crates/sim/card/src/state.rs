@@ -20,7 +20,7 @@ pub(crate) const MAX_PROCESSES: usize = 2048;
 pub(crate) const ACCOUNTS: usize = 2 * MAX_CARDS + 1;
 /// One per card, and the host's.
 const PEAKS: usize = MAX_CARDS + 1;
-const MAGIC: u64 = u64::from_le_bytes(*b"vcsim\0\0\x01");
+const MAGIC: u64 = u64::from_le_bytes(*b"vcsim\0\0\x02");
 
 /// Everything that is shared. All zeroes is an empty state.
 #[repr(C)]
@@ -41,6 +41,8 @@ pub(crate) struct Slot {
     pub owner: AtomicU64,
     /// The owner's pid in the high half, and a bit per card on which it has a context.
     pub presence: AtomicU64,
+    /// The owner's PID namespace.
+    pub namespace: AtomicU64,
     /// By parity of the sequence number: the next is written while the last may still be read.
     intents: [[AtomicU64; 4]; 2],
     taken: [AtomicU64; ACCOUNTS],

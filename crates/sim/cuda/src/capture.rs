@@ -33,6 +33,8 @@ pub struct Capture {
     mode: Mode,
     thread: u64,
     invalidated: bool,
+    /// The graph that takes over the captured work, in a recapture.
+    replaces: Option<Handle>,
 }
 
 /// A stream's or an event's place in a capture.
@@ -188,7 +190,10 @@ impl Driver {
         }
         if all_joined && !capture.invalidated {
             self.graphs[capture.graph].is_owned = false;
-            return Ok(capture.graph);
+            return match capture.replaces {
+                Some(original) => self.move_work(capture.graph, original).map(|()| original),
+                None => Ok(capture.graph),
+            };
         }
         self.destroy_graph(capture.graph);
         Err(if capture.invalidated {
@@ -220,6 +225,7 @@ pub fn begin(d: &mut Driver, stream: Handle, mode: u32) -> Result {
         mode,
         thread,
         invalidated: false,
+        replaces: None,
     };
     let capture = d.captures.insert(capture);
     d.graphs[graph].is_owned = true;
@@ -228,6 +234,26 @@ pub fn begin(d: &mut Driver, stream: Handle, mode: u32) -> Result {
         id,
         progress: BTreeMap::new(),
     });
+    Ok(())
+}
+
+pub fn begin_again(
+    d: &mut Driver,
+    stream: Handle,
+    mode: u32,
+    graph: Handle,
+    _callback: Address,
+    _data: Address,
+) -> Result {
+    d.graphs.get(graph)?;
+    // Their addresses would have to come out as before.
+    if d.works_of(graph).any(Work::is_memory) {
+        return Err(Error::NotSupported);
+    }
+    begin(d, stream, mode)?;
+    let stream = d.stream(stream)?;
+    let capture = d.capture_of(stream).expect("it has just begun");
+    d.captures[capture].replaces = Some(graph);
     Ok(())
 }
 

@@ -71,7 +71,7 @@ impl Driver {
     }
 
     pub fn transfer(
-        &self,
+        &mut self,
         card: usize,
         Transfer {
             to,
@@ -86,6 +86,8 @@ impl Driver {
         let extent = |side: Side| side.pitch.saturating_mul(rows - 1).saturating_add(width);
         self.check_range(card, to, extent(to), Access::READ_WRITE)?;
         self.check_range(card, from, extent(from), Access::READ)?;
+        self.touch(to.address)?;
+        self.touch(from.address)?;
         for row in 0..rows {
             let [to, from] = [to, from].map(|side| (side.address + row * side.pitch) as *mut u8);
             // SAFETY: the driver's memory was just checked; the caller vouches for its own.
@@ -94,7 +96,7 @@ impl Driver {
         Ok(())
     }
 
-    pub fn fill(&self, card: usize, Fill { to, size, pattern }: Fill) -> Result {
+    pub fn fill(&mut self, card: usize, Fill { to, size, pattern }: Fill) -> Result {
         if size == 0 {
             return Ok(());
         }
@@ -108,6 +110,7 @@ impl Driver {
             size,
             Access::READ_WRITE,
         )?;
+        self.touch(to)?;
         let is_ours = !matches!(self.block_around(to)?.1.kind, Kind::Registered { .. });
         if pattern == [0; 4] && size >= LARGE_FILL && is_ours {
             let start = to.next_multiple_of(HOST_PAGE);

@@ -1,6 +1,8 @@
 //! Graphs as they are built. Nodes run in the order in which they were added, which satisfies any
 //! dependencies that they can have, so edges are checked but not kept.
 
+use std::mem::discriminant;
+
 use vramcap_sim_api::{
     Address, AllocNodeParams, ChildNodeParams, Error, Handle, In, NodeParams, Out, Result,
 };
@@ -69,6 +71,22 @@ impl Driver {
             }
         }
         self.release_unused_node_ranges();
+    }
+
+    /// Destroys `from`, and gives its work to the nodes of `to`, which must be of the same kinds.
+    pub fn move_work(&mut self, from: Handle, to: Handle) -> Result {
+        let works: Vec<Work> = self.works_of(from).cloned().collect();
+        self.destroy_graph(from);
+        let nodes = self.graphs.get(to)?.nodes.clone();
+        require(
+            self.works_of(to)
+                .map(discriminant)
+                .eq(works.iter().map(discriminant)),
+        )?;
+        for (node, work) in nodes.into_iter().zip(works) {
+            self.nodes[node] = work;
+        }
+        Ok(())
     }
 
     pub fn works_of(&self, graph: Handle) -> impl DoubleEndedIterator<Item = &Work> {

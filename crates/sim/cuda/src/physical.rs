@@ -13,6 +13,8 @@ use crate::shared_file::{Content, SharedFile};
 pub const PINNED: u32 = 1;
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`
 pub const DESCRIPTOR: u32 = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`
+const FABRIC: u32 = 8;
 
 enum Home {
     Arena,
@@ -30,17 +32,19 @@ pub struct Physical {
     home: Home,
 }
 
-/// Only descriptors can be exported, and nothing at all from a plain host location.
-pub fn require_exportable_as(handle_types: u32, on_plain_host: bool) -> Result {
-    require(handle_types == 0 || !on_plain_host)?;
-    if handle_types <= DESCRIPTOR {
-        Ok(())
-    } else {
-        Err(Error::NotSupported)
-    }
-}
-
 impl Driver {
+    /// Only descriptors can be exported, and nothing at all from a plain host location.
+    pub fn require_exportable_as(&self, handle_types: u32, on_plain_host: bool) -> Result {
+        require(handle_types == 0 || !on_plain_host)?;
+        match handle_types {
+            0 | DESCRIPTOR => Ok(()),
+            _ if handle_types & FABRIC != 0 && self.settings.fabric_denied => {
+                Err(Error::NotPermitted)
+            }
+            _ => Err(Error::NotSupported),
+        }
+    }
+
     /// A handle to which the program holds a reference.
     pub fn referenced(&mut self, handle: Handle) -> Result<&mut Physical> {
         let physical = self.physical.get_mut(handle)?;
@@ -112,7 +116,8 @@ impl Driver {
     fn account_for(&self, props: AllocationProps) -> Result<Account> {
         require(props.kind == PINNED)?;
         let account = self.locate(props.location, self.settings.host_vmm)?;
-        require_exportable_as(props.handle_types, props.location.kind == ON_HOST).map(|()| account)
+        self.require_exportable_as(props.handle_types, props.location.kind == ON_HOST)
+            .map(|()| account)
     }
 
     fn move_to_file(&mut self, handle: Handle) -> Result {

@@ -8,8 +8,11 @@ use vramcap_sim_card::Account;
 
 use crate::arena::Arena;
 use crate::block::{ALIGNMENT, Kind};
-use crate::driver::{Driver, require, round_up};
+use crate::driver::{Driver, ON_DEVICE, require, round_up};
 use crate::extents::Extents;
+
+/// `CU_DEVICE_CPU`
+const CPU: Ordinal = -1;
 
 /// Only blocks of the same class share a page.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,6 +29,8 @@ pub struct Span {
     pub id: u64,
     class: Class,
     tenants: u64,
+    /// False for managed memory that takes nothing of the card yet.
+    is_resident: bool,
 }
 
 #[derive(Default)]
@@ -70,12 +75,16 @@ impl Driver {
             return Ok((span, address));
         }
         let rounded = size.next_multiple_of(page);
-        let span = self.take_backed(
-            class.account,
-            rounded,
-            self.limit(class.account),
-            class.arena(),
-        )?;
+        let limit = self.limit(class.account);
+        let is_resident =
+            !(self.settings.lazy_managed && matches!(class.account, Account::Managed(_)));
+        let span = if is_resident {
+            self.take_backed(class.account, rounded, limit, class.arena())?
+        } else if rounded <= limit {
+            class.arena()(self).take(rounded)?
+        } else {
+            return Err(Error::OutOfMemory);
+        };
         let id = self.next_serial();
         self.pages.spans.insert(
             span,
@@ -84,6 +93,7 @@ impl Driver {
                 id,
                 class,
                 tenants: 1,
+                is_resident,
             },
         );
         if shares {
@@ -105,6 +115,7 @@ impl Driver {
             size: rounded,
             class,
             tenants,
+            is_resident,
             ..
         } = *span;
         if size <= page / 2 {
@@ -118,8 +129,25 @@ impl Driver {
             self.pages.spans.remove(&start);
             self.stop_sharing(start);
             class.arena()(self).release(start, rounded);
-            self.member.give_back(class.account, rounded);
+            if is_resident {
+                self.member.give_back(class.account, rounded);
+            }
         }
+    }
+
+    /// Makes the block around `address` resident, if it is managed memory that was not.
+    pub fn touch(&mut self, address: Address) -> Result {
+        if let Ok((_, block)) = self.block_around(address)
+            && let Kind::Plain { span } = block.kind
+            && let Some(found) = self.pages.spans.get_mut(&span)
+            && !found.is_resident
+        {
+            if !self.member.take(block.account, found.size, u64::MAX) {
+                return Err(Error::OutOfMemory);
+            }
+            found.is_resident = true;
+        }
+        Ok(())
     }
 
     pub fn alloc_plain(&mut self, class: Class, size: u64) -> Result<Address> {
@@ -202,15 +230,22 @@ pub fn free(d: &mut Driver, address: Address) -> Result {
     Ok(())
 }
 
-/// Managed memory never moves here, so advice is only checked.
+/// Managed memory never leaves the card here, so advice is only checked.
 pub fn advise<Place>(d: &mut Driver, address: Address, size: u64, advice: u32, _: Place) -> Result {
     require((1..=6).contains(&advice))?;
     require_managed(d, address, size)
 }
 
-pub fn prefetch(d: &mut Driver, address: Address, size: u64, _: Ordinal, stream: Handle) -> Result {
+pub fn prefetch(
+    d: &mut Driver,
+    address: Address,
+    size: u64,
+    to: Ordinal,
+    stream: Handle,
+) -> Result {
     d.stream_for_work(stream)?;
-    require_managed(d, address, size)
+    require_managed(d, address, size)?;
+    if to == CPU { Ok(()) } else { d.touch(address) }
 }
 
 pub fn prefetch_v2(
@@ -221,7 +256,12 @@ pub fn prefetch_v2(
     _flags: u32,
     stream: Handle,
 ) -> Result {
-    prefetch(d, address, size, place.id, stream)
+    let to = if place.kind == ON_DEVICE {
+        place.id
+    } else {
+        CPU
+    };
+    prefetch(d, address, size, to, stream)
 }
 
 fn require_managed(d: &Driver, address: Address, size: u64) -> Result {

@@ -6,7 +6,7 @@ use vramcap_sim_api::{
 use vramcap_sim_card::Account;
 
 use crate::driver::{Driver, ON_DEVICE, ON_HOST, require};
-use crate::physical::{PINNED, require_exportable_as};
+use crate::physical::PINNED;
 use crate::pool::{Pool, PoolChoice, Sharing};
 
 const MANAGED: u32 = 2;
@@ -118,7 +118,7 @@ pub fn create(d: &mut Driver, pool: Out<Handle>, props: In<PoolProps>) -> Result
     let props = props.get()?;
     let account = d.pool_account(props.location, props.kind)?;
     require(props.kind == PINNED || (props.max_size == 0 && props.handle_types == 0))?;
-    require_exportable_as(props.handle_types, props.location.kind == ON_HOST)?;
+    d.require_exportable_as(props.handle_types, props.location.kind == ON_HOST)?;
     d.forbid_during_capture()?;
     pool.set(d.pools.insert(Pool::new(props, account, d.settings.chunk)))
 }

@@ -1,7 +1,7 @@
 //! The lists of running processes, in each of their layouts.
 
 use vramcap_sim_api::{Handle, Out};
-use vramcap_sim_card::{Holder, NvmlPids};
+use vramcap_sim_card::{Holder, NvmlPids, pid_namespace};
 
 use crate::calls::card_of;
 use crate::{Error, Result};
@@ -45,7 +45,7 @@ pub struct DetailList {
 }
 
 impl From<Holder> for ProcessV1 {
-    fn from(Holder { pid, bytes }: Holder) -> Self {
+    fn from(Holder { pid, bytes, .. }: Holder) -> Self {
         Self { pid, bytes }
     }
 }
@@ -70,17 +70,22 @@ impl From<Holder> for Detail {
 
 fn holders(device: Handle, compute: bool) -> Result<Vec<Holder>> {
     let (cards, card) = card_of(device)?;
-    let shift = match cards.settings.nvml_pids {
-        NvmlPids::Own => 0,
-        NvmlPids::Shifted => PID_SHIFT,
-        NvmlPids::None => return Err(Error::NotSupported),
-    };
     let mut holders = if compute {
         cards.holders(card)
     } else {
         Vec::new()
     };
-    holders.iter_mut().for_each(|holder| holder.pid += shift);
+    let each = holders.iter_mut();
+    match cards.settings.nvml_pids {
+        NvmlPids::Own => {}
+        NvmlPids::Shifted => each.for_each(|holder| holder.pid += PID_SHIFT),
+        NvmlPids::Host => each.for_each(|holder| holder.pid = PID_SHIFT + holder.ticket as u32),
+        NvmlPids::Namespace => {
+            let own = pid_namespace();
+            holders.retain(|holder| holder.namespace == own);
+        }
+        NvmlPids::None => return Err(Error::NotSupported),
+    }
     Ok(holders)
 }
 
