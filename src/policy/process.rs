@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 
 use tracing::info;
 use vramcap_core::group;
+use vramcap_core::label::Label;
 use vramcap_core::ledger::{Ledger, Member};
 use vramcap_core::report::{Report, UNKNOWN};
 use vramcap_core::settings::Settings;
@@ -57,6 +58,8 @@ impl Process {
         }
         let name = program_name();
         let member = keep(join(&settings, &name).map_err(|error| error.to_string())?);
+        let label = settings.label.clone();
+        member.set_label(&label.unwrap_or_else(|| Label::of_this_process(&name)));
         if settings.report.is_some() {
             member.ledger().start_reporting();
         }

@@ -127,6 +127,7 @@ impl Refusals {
         let refusal = Refusal {
             card: card.id,
             size,
+            at_least: false,
             caller: self.attribution.caller(),
             phase: self.attribution.phase(),
             refuser,

@@ -29,6 +29,12 @@ macro_rules! with_settings {
                     "What a context costs: a size, or auto to measure it"
                 Managed managed (Managed, "MODE")
                     "Whether managed memory counts: charge or ignore"
+                SpillOn spill_on (SpillOn, "WHEN")
+                    "When a request spills: first, retry (refused once before), or auto"
+                ShowSpill show_spill (bool, "BOOL")
+                    "Whether the total and free that are shown include the spill: true or false"
+                Label label (Option<Label>, "TEXT")
+                    "What this process is called in status, metrics and reports"
                 Group group (Option<String>, "NAME")
                     "Name of a budget shared between processes"
                 StateDir state_dir (PathBuf, "DIR")

@@ -13,6 +13,7 @@ pub mod budget;
 pub mod group;
 pub mod host_memory;
 mod key;
+pub mod label;
 pub mod ledger;
 #[allow(unsafe_code)]
 pub mod os;

@@ -32,7 +32,10 @@ impl<Set> SettingFlags<Set> {
 impl<Set: KeySet> clap::Args for SettingFlags<Set> {
     fn augment_args(command: Command) -> Command {
         command.args(Set::KEYS.iter().map(|key| {
+            let is_switch = key.value_name() == "BOOL";
             Arg::new(key.name())
+                .num_args(usize::from(!is_switch)..=1)
+                .default_missing_values(is_switch.then_some("true"))
                 .long(key.flag())
                 .value_name(key.value_name())
                 .value_parser(value_parser!(OsString))

@@ -45,6 +45,9 @@ pub enum Refuser {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RefusalGroup {
     pub size: u64,
+    /// Whether `size` is only a lower bound: the request came as a run of handles.
+    #[serde(default)]
+    pub at_least: bool,
     pub caller: String,
     pub by: Refuser,
     /// The `CUresult` that the program got.

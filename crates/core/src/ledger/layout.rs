@@ -162,6 +162,8 @@ pub struct Card {
     pub overhead_methods: Word,
     /// Moves whenever a member begins or finishes making a context.
     pub context_events: Word,
+    /// One more than the least that a context has been measured to cost; 0 before any was.
+    pub context_cost: Word,
 }
 
 #[repr(C)]
@@ -211,6 +213,9 @@ pub struct Slot {
     pub holdings: [Holding; MAX_CARDS + 1],
     /// A card and a library's name, and the bytes that it asked for there.
     pub libraries: [[Word; 2]; 48],
+    /// The `owner` that `label` is of. A member of the first release leaves both as it finds them.
+    pub labelled: Word,
+    pub label: Text<{ crate::label::MAX_BYTES / 8 }>,
 }
 
 /// The key of an entry in [`Slot::libraries`].

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::layout::{Holding, MAX_MEMBERS, Slot, State};
 use super::{ByKind, CardId, Ledger, NameId};
+use crate::label::Label;
 use crate::os::HeldByte;
 
 const READY: u64 = 1;
@@ -56,6 +57,11 @@ impl Member {
         })
     }
 
+    pub fn set_label(&self, label: &Label) {
+        self.slot().label.set(label.as_str());
+        self.slot().labelled.set(self.slot().owner.get());
+    }
+
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
@@ -83,6 +89,14 @@ impl MemberView<'_> {
 
     pub fn name(&self) -> String {
         self.ledger.name_or_unknown(self.slot.name.get())
+    }
+
+    pub fn label(&self) -> String {
+        if self.slot.labelled.get() == self.slot.owner.get() {
+            self.slot.label.get()
+        } else {
+            self.name()
+        }
     }
 
     pub fn by_kind(&self, card: CardId) -> ByKind {

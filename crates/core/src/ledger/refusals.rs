@@ -16,6 +16,8 @@ const CHOICES: usize = 16;
 pub struct Refusal {
     pub card: CardId,
     pub size: u64,
+    /// The request came in pieces, and `size` is that of those seen so far.
+    pub at_least: bool,
     pub caller: NameId,
     pub phase: NameId,
     pub refuser: Refuser,
@@ -70,7 +72,7 @@ impl Member {
             refusal.size,
             refusal.caller.0.into(),
             refusal.refuser as u64,
-            refusal.code.into(),
+            u64::from(refusal.code) | (u64::from(refusal.at_least) << 32),
         ];
         let key = key_of(identity.into_iter().flat_map(u64::to_le_bytes));
         let entry = ledger.refusal_entry(key, now_ms);
@@ -205,6 +207,7 @@ impl Ledger {
         entries.sort_by_cached_key(|entry| entry.last_us.get());
         let describe = |entry: &layout::Refusal| RefusalGroup {
             size: entry.size.get(),
+            at_least: entry.code.get() >> 32 != 0,
             caller: self.name_or_unknown(entry.caller.get()),
             by: [Refuser::Vramcap, Refuser::Driver, Refuser::PinnedHost]
                 [entry.refuser.get() as usize % 3],

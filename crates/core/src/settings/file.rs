@@ -93,6 +93,7 @@ fn entries(table: &Table) -> Result<Vec<(Key, String)>, String> {
         };
         match value {
             Value::String(text) => Ok((key, text.clone())),
+            Value::Boolean(truth) if key.value_name() == "BOOL" => Ok((key, truth.to_string())),
             Value::Integer(number) => Ok((key, number.to_string())),
             Value::Float(number) => Ok((key, format!("{number:?}"))),
             other => Err(format!(

@@ -10,13 +10,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use value::Value;
-pub use value::{LogLevel, Managed, Overhead};
+pub use value::{LogLevel, Managed, Overhead, SpillOn};
 
 pub use crate::key::Key;
 
 use crate::budget::Budget;
 use crate::group;
 use crate::key::with_settings;
+use crate::label::Label;
 use crate::os;
 use crate::text::{abridged, printable};
 

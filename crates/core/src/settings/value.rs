@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use crate::group;
+use crate::label::Label;
 use crate::per_device::{Grammar, Identity, PerDevice};
 
 pub(super) trait Value {
@@ -43,6 +44,36 @@ choice! {
 choice! {
     /// Whether managed memory counts.
     Managed { #[default] Charge "charge", Ignore "ignore", }
+}
+
+choice! {
+    /// Whether a request that does not fit spills at once, or when it is asked for again.
+    SpillOn { #[default] Auto "auto", First "first", Retry "retry", }
+}
+
+impl Value for bool {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        *self = match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+            "true" | "1" => true,
+            "false" | "0" => false,
+            _ => return Err("expected true or false".into()),
+        };
+        Ok(())
+    }
+
+    fn spell(&self) -> OsString {
+        self.to_string().into()
+    }
+}
+
+impl Value for Label {
+    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+        text.to_string_lossy().parse().map(|label| *self = label)
+    }
+
+    fn spell(&self) -> OsString {
+        self.as_str().into()
+    }
 }
 
 /// What a context costs.
