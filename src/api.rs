@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 
+use crate::driver::CUDA;
 use crate::guest::{elf, loader};
 use crate::hooks::{guarded, process};
 use crate::policy::Process;
@@ -58,6 +59,10 @@ thread_local! {
 }
 
 type Failure = (c_int, String);
+
+fn invalid(cause: String) -> Failure {
+    (VRAMCAP_INVALID_ARGUMENT, cause)
+}
 
 fn status(work: impl FnOnce(&'static Process) -> Result<(), Failure>) -> c_int {
     let result = guarded(|| {
@@ -117,20 +122,12 @@ pub unsafe extern "C" fn vramcap_get_stats(
 ) -> c_int {
     status(|process| {
         if out.is_null() || size < size_of::<u64>() {
-            return Err((
-                VRAMCAP_INVALID_ARGUMENT,
-                "out is null, or size is not its size".into(),
-            ));
+            return Err(invalid("out is null, or size is not its size".into()));
         }
-        let stats = crate::driver::CUDA
-            .loaded()
-            .and_then(|_| process.view.stats(cuda_ordinal));
-        let stats = stats.ok_or_else(|| {
-            (
-                VRAMCAP_NO_DEVICE,
-                format!("CUDA is not initialised, or has no device {cuda_ordinal}"),
-            )
-        })?;
+        let Some(stats) = CUDA.loaded().and_then(|_| process.view.stats(cuda_ordinal)) else {
+            let cause = format!("CUDA is not initialised, or has no device {cuda_ordinal}");
+            return Err((VRAMCAP_NO_DEVICE, cause));
+        };
         let size = size.min(size_of::<vramcap_stats>());
         let filled = vramcap_stats {
             size: size as u64,
@@ -165,10 +162,8 @@ pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *m
     status(|process| {
         // SAFETY: as the caller promises.
         let (limit, token) = unsafe { (text(size_text), token.as_mut()) };
-        let given = process
-            .budgets
-            .lower(&limit.unwrap_or_default())
-            .map_err(|cause| (VRAMCAP_INVALID_ARGUMENT, cause))?;
+        let limit = limit.unwrap_or_default();
+        let given = process.budgets.lower(&limit).map_err(invalid)?;
         token.into_iter().for_each(|token| *token = given);
         Ok(())
     })
@@ -178,12 +173,8 @@ pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *m
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
     status(|process| {
-        process.budgets.restore(token).then_some(()).ok_or_else(|| {
-            (
-                VRAMCAP_INVALID_ARGUMENT,
-                format!("no limit has the token {token}"),
-            )
-        })
+        let restored = process.budgets.restore(token).then_some(());
+        restored.ok_or_else(|| invalid(format!("no limit has the token {token}")))
     })
 }
 

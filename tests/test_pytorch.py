@@ -111,17 +111,9 @@ def random_size(dice, free):
     return int(2 ** dice.uniform(*dice.choice([(0, 26), (26, 32)])))
 
 
-STUCK_POOL = pytest.mark.xfail(
-    strict=False,
-    reason="a refused request can leave a fragmented pool over the limit until a synchronisation, "
-    "and until then even requests that its idle memory would serve are refused",
-)
-
-
 @pytest.mark.parametrize(
     "allocator, synchronises",
-    [("native", False), ("expandable", False), ("async", True)]
-    + [pytest.param("async", False, marks=STUCK_POOL)],
+    [("native", False), ("expandable", False), ("async", True), ("async", False)],
 )
 def test_a_capped_card_behaves_as_a_smaller_card(bench, allocator, synchronises):
     capped = pytorch(bench, *CAPPED, allocator=allocator)

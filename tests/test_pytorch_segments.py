@@ -5,10 +5,7 @@ import pytest
 from support import GIB, MIB
 from support.clients import pytorch
 
-pytestmark = [
-    pytest.mark.clients,
-    pytest.mark.xfail(strict=False, reason="the library does not yet refuse in time"),
-]
+pytestmark = pytest.mark.clients
 
 
 @pytest.mark.parametrize(

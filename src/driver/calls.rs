@@ -78,6 +78,7 @@ calls! { cuda in CUDA:
     cuDevicePrimaryCtxRelease_v2 (device: CUdevice);
 
     cuStreamGetCtx (stream: CUstream, context: &mut CUcontext);
+    cuStreamQuery (stream: CUstream);
     cuStreamIsCapturing (stream: CUstream, status: &mut u32);
     cuThreadExchangeStreamCaptureMode (mode: &mut u32);
     cuEventCreate (event: &mut CUevent, flags: u32);

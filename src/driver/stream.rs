@@ -28,6 +28,11 @@ pub fn is_capture_error(code: CUresult) -> bool {
     (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).contains(&code)
 }
 
+/// Lets the driver notice the frees that the stream has completed, without waiting for any.
+pub fn poll(stream: CUstream) {
+    let _ = relaxed(|| cuStreamQuery(stream));
+}
+
 pub fn context_of(stream: CUstream) -> Option<CUcontext> {
     let is_named = stream > CU_STREAM_PER_THREAD;
     is_named

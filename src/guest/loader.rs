@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::{transmute, zeroed};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use super::address::Address;
@@ -147,21 +148,44 @@ pub fn keep_loaded(address: &usize) {
     let _ = object_at(*address).map(|object| Handle::loaded(object.path()));
 }
 
-/// The paths of all loaded libraries.
-pub fn loaded_paths() -> Vec<CString> {
-    unsafe extern "C" fn collect(
+/// Shows `visit` each loaded object.
+fn each_object(mut visit: &mut dyn FnMut(&libc::dl_phdr_info)) {
+    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info);
+    unsafe extern "C" fn call(
         info: *mut libc::dl_phdr_info,
         _: usize,
-        paths: *mut c_void,
+        visit: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader passes a valid record, and `paths` is the vector below.
-        unsafe { (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
+        // SAFETY: the loader passes a valid record, and `visit` is the closure below.
+        unsafe { (*visit.cast::<Visit>())(&*info) };
         0
     }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the callback matches, and `paths` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut paths).cast()) };
+    // SAFETY: the callback matches, and `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+}
+
+pub fn loaded_paths() -> Vec<CString> {
+    let mut paths = Vec::new();
+    // SAFETY: the record's name is a C string.
+    each_object(&mut |info| paths.push(unsafe { CStr::from_ptr(info.dlpi_name) }.into()));
     paths
+}
+
+/// The loaded segment that holds `address`, and its ELF flags.
+pub fn segment_at(address: usize) -> Option<(Range<usize>, u32)> {
+    let mut found = None;
+    each_object(&mut |info| {
+        // SAFETY: the record gives the object's program headers and their number.
+        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        for header in headers.iter().filter(|it| it.p_type == libc::PT_LOAD) {
+            let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            let segment = start..start + header.p_memsz as usize;
+            if segment.contains(&address) {
+                found = Some((segment, header.p_flags));
+            }
+        }
+    });
+    found
 }
 
 /// What the loaded library at `path`, or one that it depends on, defines as `name`.
@@ -170,4 +194,17 @@ pub fn symbol_in(path: &CStr, name: &CStr) -> Option<usize> {
     let found = library.symbol(name);
     library.close();
     found
+}
+
+/// What the plugin that brought `caller` in defines as `name`, or one of its other libraries does.
+///
+/// The loader does not say which plugin that was. It was loaded before `caller`, so this takes the
+/// nearest that depends on a library with the name.
+pub fn in_siblings_of(caller: &Object, name: &CStr) -> Option<usize> {
+    let paths = loaded_paths();
+    let position = paths.iter().position(|path| **path == *caller.path())?;
+    paths[..position].iter().rev().find_map(|path| {
+        let found = symbol_in(path, name)?;
+        (object_at(found)?.path() != path.as_c_str()).then_some(found)
+    })
 }

@@ -42,22 +42,22 @@ pub(super) fn instantiate_with(
 }
 
 pub(super) fn launch(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |process| process.graphs.launch(executable, call))
+    if_started(call, |it| it.graphs.launch(executable, call))
 }
 
 pub(super) fn destroy(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |process| process.graphs.destroy(executable, call))
+    if_started(call, |it| it.graphs.destroy(executable, call))
 }
 
 pub(super) fn trim(call: impl Call, device: CUdevice) -> Outcome {
-    if_started(call, |process| process.graphs.trim_by(device, call))
+    if_started(call, |it| it.graphs.trim_by(device, call))
 }
 
 /// Freeing a spilled block waits for its context, which would break a capture.
 pub(super) fn begin_capture(call: impl Call) -> Outcome {
-    if_started(call, |process| {
-        process.spilled.capture_began();
-        call().inspect_err(|_| process.spilled.capture_ended())
+    if_started(call, |it| {
+        it.spill.blocks.capture_began();
+        call().inspect_err(|_| it.spill.blocks.capture_ended())
     })
 }
 
@@ -68,7 +68,7 @@ pub(super) fn end_capture(call: impl Call) -> Outcome {
         (CUDA_ERROR_STREAM_CAPTURE_INVALIDATED..CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
             .contains(&code)
     }) {
-        existing_process().inspect(|process| process.spilled.capture_ended());
+        existing_process().inspect(|it| it.spill.blocks.capture_ended());
     }
     result
 }

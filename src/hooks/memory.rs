@@ -4,7 +4,7 @@ use vramcap_core::ledger::Kind;
 
 use super::Call;
 use super::arguments::{In, Out, Word};
-use super::state::{existing_process, if_started, started_process};
+use super::state::{after, existing_process, if_started, started_process};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::policy::Granted;
@@ -83,14 +83,12 @@ pub(super) fn allocate_async(
 }
 
 pub(super) fn free(call: impl Call, pointer: impl Word, stream: Option<CUstream>) -> Outcome {
-    if_started(call, |process| {
-        process.requests.free(pointer.widen(), stream, call)
-    })
+    if_started(call, |it| it.requests.free(pointer.widen(), stream, call))
 }
 
 pub(super) fn pin(call: impl Call, size: impl Word) -> Outcome {
     let result = call();
-    existing_process().inspect(|process| process.requests.pinning_ended(size.widen(), result));
+    existing_process().inspect(|it| it.requests.pinning_ended(size.widen(), result));
     result
 }
 
@@ -109,17 +107,13 @@ pub(super) fn create_pool(
 }
 
 pub(super) fn destroy_pool(call: impl Call, pool: CUmemoryPool) -> Outcome {
-    if_started(call, |process| process.pools.destroy(pool, call))
+    if_started(call, |it| it.memory.pools.destroy(pool, call))
 }
 
 pub(super) fn trim(call: impl Call, pool: CUmemoryPool) -> Outcome {
-    call()?;
-    existing_process().inspect(|process| process.pools.trimmed(pool));
-    Ok(())
+    after(call, |it| it.memory.pools.trimmed(pool))
 }
 
 pub(super) fn synchronise(call: impl Call) -> Outcome {
-    call()?;
-    existing_process().inspect(|process| process.reclaimer.synchronised());
-    Ok(())
+    after(call, |it| it.reclaimer.synchronised())
 }

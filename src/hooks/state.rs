@@ -67,6 +67,11 @@ pub(super) fn if_started(
     existing_process().map_or_else(call, handle)
 }
 
+/// Makes the call, and if it succeeds tells whatever is on record.
+pub(super) fn after(call: impl Call, tell: impl FnOnce(&'static Process)) -> Outcome {
+    call().map(|()| existing_process().map_or((), tell))
+}
+
 pub(super) fn init(call: impl Call) -> Outcome {
     let is_first = Started::existing().is_none();
     let process = process().map_err(|_| CUDA_ERROR_INVALID_VALUE)?;

@@ -201,11 +201,11 @@ hooks! {
         cuCtxDestroy_v2 since 4000 (handle: CUcontext) => context::destroy(handle);
         cuCtxDetach since 2000 (handle: CUcontext) => context::detach(handle);
         cuDevicePrimaryCtxRelease since 7000 (device: CUdevice)
-            => context::release_primary(device);
+            => context::let_go(device, false);
         cuDevicePrimaryCtxRelease_v2 since 11000 (device: CUdevice)
-            => context::release_primary(device);
-        cuDevicePrimaryCtxReset since 7000 (device: CUdevice) => context::reset_primary(device);
-        cuDevicePrimaryCtxReset_v2 since 11000 (device: CUdevice) => context::reset_primary(device);
+            => context::let_go(device, false);
+        cuDevicePrimaryCtxReset since 7000 (device: CUdevice) => context::let_go(device, true);
+        cuDevicePrimaryCtxReset_v2 since 11000 (device: CUdevice) => context::let_go(device, true);
         cuCtxSetLimit since 3010 (limit: u32, value: usize) => context::set_limit();
         cuModuleLoad since 2000 (module: *mut CUmodule, path: *const c_char)
             => context::load(module);

@@ -3,15 +3,15 @@
 use super::Call;
 use super::arguments::{In, Out};
 use super::pointer::cannot_be_shared;
-use super::state::{existing_process, if_started, started_process};
+use super::state::{after, existing_process, if_started, started_process};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::MemoryHandle;
 
 pub(super) fn reserve_addresses(call: impl Call, size: usize) -> Outcome {
-    call()?;
-    existing_process().inspect(|process| process.segments.addresses_reserved(size as u64));
-    Ok(())
+    after(call, |it| {
+        it.memory.segments.addresses_reserved(size as u64)
+    })
 }
 
 pub(super) fn create(
@@ -30,7 +30,7 @@ pub(super) fn create(
 }
 
 pub(super) fn release(call: impl Call, handle: MemoryHandle) -> Outcome {
-    if_started(call, |process| process.vmm.release(handle, call))
+    if_started(call, |it| it.memory.vmm.release(handle, call))
 }
 
 pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize) -> Outcome {
@@ -38,6 +38,7 @@ pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize)
         return call();
     };
     process
+        .memory
         .vmm
         .retain(address as u64, || call().map(|()| handle.read()))
         .map(|granted| handle.deliver(granted))
@@ -50,18 +51,16 @@ pub(super) fn map(
     offset: usize,
     handle: MemoryHandle,
 ) -> Outcome {
-    if_started(call, |process| {
-        process.segments.mapped();
-        process
+    if_started(call, |it| {
+        it.memory.segments.mapped();
+        it.memory
             .vmm
             .map(address, size as u64, offset as u64, handle, call)
     })
 }
 
 pub(super) fn unmap(call: impl Call, address: CUdeviceptr, size: usize) -> Outcome {
-    if_started(call, |process| {
-        process.vmm.unmap(address, size as u64, call)
-    })
+    if_started(call, |it| it.memory.vmm.unmap(address, size as u64, call))
 }
 
 pub(super) fn set_access(
@@ -75,6 +74,7 @@ pub(super) fn set_access(
         // A count beyond any number of devices is what the driver objected to.
         let process = existing_process().filter(|_| count <= 1024).ok_or(code)?;
         process
+            .memory
             .vmm
             .set_access_piecewise(address, size as u64, &access.to_vec(count))
             .unwrap_or(Err(code))
@@ -82,8 +82,8 @@ pub(super) fn set_access(
 }
 
 pub(super) fn map_tiles(call: impl Call, operations: Out<CUarrayMapInfo>, count: u32) -> Outcome {
-    if_started(call, |process| {
-        process
+    if_started(call, |it| {
+        it.memory
             .vmm
             .map_tiles(&operations.to_vec(count as usize), call)
     })
@@ -96,7 +96,7 @@ pub(super) fn properties(
 ) -> Outcome {
     call()?;
     if let Some(asked_for) =
-        existing_process().and_then(|process| process.vmm.spilled_properties(handle))
+        existing_process().and_then(|it| it.memory.vmm.spilled_properties(handle))
     {
         properties.set(asked_for);
     }
@@ -104,7 +104,7 @@ pub(super) fn properties(
 }
 
 pub(super) fn export(call: impl Call, handle: MemoryHandle) -> Outcome {
-    match existing_process().and_then(|process| process.vmm.spilled_properties(handle)) {
+    match existing_process().and_then(|it| it.memory.vmm.spilled_properties(handle)) {
         Some(properties) if properties.requestedHandleTypes == 0 => Err(cannot_be_shared()),
         _ => call(),
     }

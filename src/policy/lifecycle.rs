@@ -1,11 +1,11 @@
 //! The start and end of contexts and modules, and all that ends with a context.
 
-use super::base::Unsettled;
 use super::device::{Card, Cards, Context, Contexts, Origin};
-use super::memory::{Arrays, Blocks};
+use super::memory::Memory;
 use super::overhead::Overhead;
 use super::refusals::{Denial, Refusals};
 use super::spill::SpilledBlocks;
+use super::unsettled;
 use crate::driver::abi::*;
 use crate::driver::{Outcome, context};
 
@@ -13,9 +13,7 @@ pub struct Lifecycle {
     pub(super) cards: &'static Cards,
     pub(super) contexts: &'static Contexts,
     pub(super) refusals: &'static Refusals,
-    pub(super) unsettled: &'static Unsettled,
-    pub(super) blocks: &'static Blocks,
-    pub(super) arrays: &'static Arrays,
+    pub(super) memory: &'static Memory,
     pub(super) spilled: &'static SpilledBlocks,
     pub(super) overhead: &'static Overhead,
 }
@@ -129,15 +127,15 @@ impl Lifecycle {
         call: impl Fn() -> Outcome<bool>,
     ) -> Outcome<Option<Vec<Context>>> {
         let ending = self.contexts.take(which);
-        self.unsettled.during(|| {
+        unsettled::during(|| {
             let has_ended = call();
             if has_ended != Ok(true) {
                 self.contexts.put_back(ending);
                 return has_ended.map(|_| None);
             }
             if !ending.is_empty() {
-                self.arrays.contexts_ended(&ending);
-                self.blocks.contexts_ended(&ending);
+                self.memory.arrays.contexts_ended(&ending);
+                self.memory.blocks.contexts_ended(&ending);
                 self.spilled.contexts_ended(&ending);
             }
             Ok(Some(ending))

@@ -1,7 +1,10 @@
 //! The limits in force: the group's, with whatever this process has asked for on top.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 use tracing::{error, info, warn};
@@ -15,12 +18,22 @@ use super::base::lock;
 use super::device::{Card, Contexts};
 use crate::driver::context;
 
+/// What the limits on a card were worked out from, and the group's and our own.
+type Known = ([u64; 4], (Limits, Limits));
+
+thread_local! {
+    /// What this thread found last, so that threads do not queue for the lock at every request.
+    static LATEST: Cell<Option<Known>> = const { Cell::new(None) };
+}
+
 pub struct Budgets {
     contexts: &'static Contexts,
     /// Stands in for the group's budget if that is damaged.
     fallback: Budget,
     /// What this process's settings ask for beyond those that its group was made with.
     asked: Vec<Budget>,
+    /// Counts the changes to the lowered limits.
+    edits: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -28,10 +41,8 @@ pub struct Budgets {
 struct State {
     /// Limits lowered through the C API, by token.
     lowered: BTreeMap<u64, Budget>,
-    /// Counts the changes to `lowered`.
-    edits: u64,
-    /// By card: what the limits were worked out from, and the group's and our own.
-    known: FxHashMap<usize, ([u64; 3], (Limits, Limits))>,
+    /// By card.
+    known: FxHashMap<usize, Known>,
 }
 
 impl Budgets {
@@ -46,14 +57,23 @@ impl Budgets {
             contexts,
             fallback: settings.founding_budget().clone(),
             asked: budgets.map(|budget| budget.beyond(&founding)).collect(),
+            edits: AtomicU64::new(0),
             state: Mutex::default(),
         })
     }
 
     /// The group's limits, which bind what all members hold, and this process's own.
     pub fn group_and_own(&self, card: &Card) -> (Limits, Limits) {
+        let (address, edits) = (&raw const *card as u64, self.edits.load(SeqCst));
+        let version = [address, card.ledger.generation(), card.real_total(), edits];
+        let latest = LATEST.get().filter(|(known, _)| *known == version);
+        let known = latest.unwrap_or_else(|| (version, self.look_up(card, version)));
+        LATEST.set(Some(known));
+        known.1
+    }
+
+    fn look_up(&self, card: &Card, version: [u64; 4]) -> (Limits, Limits) {
         let state = lock(&self.state);
-        let version = [card.ledger.generation(), card.real_total(), state.edits];
         let is_first = match state.known.get(&card.id.index()) {
             Some((known, limits)) if *known == version => return *limits,
             known => known.is_none(),
@@ -113,8 +133,7 @@ impl Budgets {
             .set(Key::Limit, limit)
             .map_err(|cause| format!("invalid limit {limit:?}: {cause}"))?;
         let mut state = lock(&self.state);
-        state.edits += 1;
-        let token = state.edits;
+        let token = self.edits.fetch_add(1, SeqCst) + 1;
         state.lowered.insert(token, budget);
         Ok(token)
     }
@@ -122,7 +141,7 @@ impl Budgets {
     /// False if there is no such token.
     pub fn restore(&self, token: u64) -> bool {
         let mut state = lock(&self.state);
-        state.edits += 1;
+        self.edits.fetch_add(1, SeqCst);
         state.lowered.remove(&token).is_some()
     }
 }

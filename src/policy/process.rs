@@ -12,17 +12,17 @@ use vramcap_core::settings::Settings;
 
 use super::admit::Admission;
 use super::attribution::Attribution;
-use super::base::Unsettled;
 use super::device::{Cards, Contexts};
 use super::lifecycle::Lifecycle;
 use super::limits::Budgets;
-use super::memory::{Arrays, Blocks, Graphs, Pools, Segments, Vmm};
+use super::memory::{Graphs, Memory};
 use super::overhead::{Overhead, Probe};
 use super::reclaim::Reclaimer;
 use super::refusals::Refusals;
 use super::requests::Requests;
 use super::shown::View;
-use super::spill::{Host, Spill, SpilledBlocks, Splitter};
+use super::spill::{Host, Spill};
+use super::unsettled;
 use crate::guest::log;
 
 /// The components that hooks and the C API call.
@@ -32,12 +32,9 @@ pub struct Process {
     pub cards: &'static Cards,
     pub budgets: &'static Budgets,
     pub attribution: &'static Attribution,
-    pub pools: &'static Pools,
+    pub memory: &'static Memory,
     pub graphs: &'static Graphs,
-    pub vmm: &'static Vmm,
-    pub segments: &'static Segments,
     pub spill: &'static Spill,
-    pub spilled: &'static SpilledBlocks,
     pub lifecycle: &'static Lifecycle,
     pub reclaimer: &'static Reclaimer,
     pub requests: Requests,
@@ -70,53 +67,41 @@ impl Process {
 
     fn wire(settings: Settings, member: &'static Member, name: String) -> Result<Self, String> {
         let ledger = member.ledger();
-        let unsettled = keep(Unsettled::default());
+        unsettled::start_afresh();
         let cards = keep(Cards::new(member));
-        let contexts = keep(Contexts::default());
+        let contexts = keep(Contexts::new());
         let budgets = keep(Budgets::new(&settings, ledger, contexts)?);
         let attribution = keep(Attribution::new(ledger, name));
         let refusals = keep(Refusals::new(member, contexts, budgets, attribution));
-        let admission = keep(Admission::new(contexts, budgets, refusals));
-
-        let blocks = keep(Blocks::new(admission, attribution, unsettled));
-        let arrays = keep(Arrays::new(admission, blocks));
-        let pools = keep(Pools::new(admission, attribution, unsettled));
-        let graphs = keep(Graphs::new(cards, admission, attribution, unsettled));
-        let vmm = keep(Vmm::new(admission, attribution, unsettled));
-        let segments = keep(Segments::default());
-
+        let admission = keep(Admission {
+            contexts,
+            budgets,
+            attribution,
+            refusals,
+            reclaim: <_>::default(),
+        });
+        let memory = keep(Memory::default());
+        let graphs = keep(Graphs::new(cards, admission));
         let probe = Probe {
             contexts,
             admission,
-            pools,
-            unsettled,
+            memory,
         };
         let overhead = keep(Overhead::new(settings.overhead.clone(), probe));
-        let host = keep(Host::new(budgets, pools));
-        let splitter = Splitter {
-            contexts,
-            admission,
-            attribution,
-            host,
-        };
-        let spilled = keep(SpilledBlocks::new(unsettled));
-        let spill = keep(Spill::new(splitter, spilled, vmm));
-
+        let spill = keep(Spill::new(Host::new(budgets, &memory.pools), &memory.vmm));
+        let spilled = &spill.blocks;
         let reclaimer = keep(Reclaimer {
-            blocks,
-            pools,
+            memory,
             graphs,
             spilled,
             overhead,
         });
-        admission.reclaim_with(reclaimer);
+        admission.reclaim.get_or_init(|| reclaimer);
         let lifecycle = keep(Lifecycle {
             cards,
             contexts,
             refusals,
-            unsettled,
-            blocks,
-            arrays,
+            memory,
             spilled,
             overhead,
         });
@@ -128,20 +113,14 @@ impl Process {
                 refusals,
                 admission,
                 lifecycle,
-                blocks,
-                arrays,
-                pools,
-                vmm,
-                segments,
+                memory,
                 spill,
-                spilled,
             },
             view: View {
                 cards,
                 contexts,
                 budgets,
-                pools,
-                segments,
+                memory,
                 overhead,
                 lifecycle,
                 reclaimer,
@@ -151,12 +130,9 @@ impl Process {
             cards,
             budgets,
             attribution,
-            pools,
+            memory,
             graphs,
-            vmm,
-            segments,
             spill,
-            spilled,
             lifecycle,
             reclaimer,
         })

@@ -2,13 +2,12 @@
 
 use super::admit::Reclaim;
 use super::device::Card;
-use super::memory::{Blocks, Graphs, Pools};
+use super::memory::{Graphs, Memory};
 use super::overhead::Overhead;
 use super::spill::SpilledBlocks;
 
 pub struct Reclaimer {
-    pub(super) blocks: &'static Blocks,
-    pub(super) pools: &'static Pools,
+    pub(super) memory: &'static Memory,
     pub(super) graphs: &'static Graphs,
     pub(super) spilled: &'static SpilledBlocks,
     pub(super) overhead: &'static Overhead,
@@ -17,13 +16,13 @@ pub struct Reclaimer {
 impl Reclaimer {
     /// The program has waited for the device, which completes frees and makes pools shrink.
     pub fn synchronised(&self) {
-        self.pools.synchronised();
+        self.memory.pools.synchronised();
         self.finish_frees();
     }
 
     /// Brings the card's charges up to date with all that happened behind our back.
     pub(super) fn catch_up(&self, card: &'static Card) {
-        self.pools.read_idle(card);
+        self.memory.pools.read_idle(card);
         self.finish_frees();
         self.graphs.read_reserve(card);
         self.overhead.check_early(card, false);
@@ -31,7 +30,7 @@ impl Reclaimer {
     }
 
     fn finish_frees(&self) {
-        self.blocks.finish_frees();
+        self.memory.blocks.finish_frees();
         self.spilled.finish_frees();
     }
 }
@@ -43,15 +42,15 @@ impl Reclaim for Reclaimer {
 
     fn give_back_idle(&self, card: &'static Card) {
         self.finish_frees();
-        self.pools.trim(card);
+        self.memory.pools.trim(card);
         self.graphs.trim(card);
         self.overhead.before_refusal(card);
     }
 
     fn relieve_driver(&self, card: &'static Card) -> bool {
-        let is_any_idle = self.pools.idle(card) > 0;
+        let is_any_idle = self.memory.pools.idle(card) > 0;
         if is_any_idle {
-            self.pools.trim(card);
+            self.memory.pools.trim(card);
         }
         is_any_idle
     }

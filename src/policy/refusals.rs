@@ -1,12 +1,9 @@
 //! Says no: records it, logs it once, and notices when the program recovers.
 
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::{debug, warn};
-use vramcap_core::ledger::{Member, RECOVERY_US, Refusal, RefusalId};
-use vramcap_core::os;
+use vramcap_core::ledger::{Member, Recoveries, Refusal};
 use vramcap_core::report::Refuser;
 use vramcap_core::size::{Asked, Human};
 
@@ -19,25 +16,14 @@ use crate::driver::stream::is_capture_error;
 
 /// Allocators probe by failing, so only this many different refusals are said aloud.
 const SAID_ALOUD: usize = 5;
-const MAX_RECOVERABLE: usize = 256;
 
 pub struct Refusals {
     member: &'static Member,
     contexts: &'static Contexts,
     budgets: &'static Budgets,
     attribution: &'static Attribution,
-    /// Spares each grant the lock and the clock while there is nothing to recover.
-    any_recoverable: AtomicBool,
-    recoverable: Mutex<Vec<Recoverable>>,
+    recoveries: Recoveries,
     sizes_said: Mutex<Vec<u64>>,
-}
-
-struct Recoverable {
-    id: RefusalId,
-    size: u64,
-    pinned: bool,
-    count: u64,
-    until_us: u64,
 }
 
 /// Why a request was not granted.
@@ -89,8 +75,7 @@ impl Refusals {
             contexts,
             budgets,
             attribution,
-            any_recoverable: AtomicBool::new(false),
-            recoverable: Mutex::default(),
+            recoveries: Recoveries::default(),
             sizes_said: Mutex::default(),
         }
     }
@@ -105,18 +90,14 @@ impl Refusals {
         code
     }
 
-    /// A grant makes good the recent refusals of up to its size.
-    pub fn granted(&self, size: u64) {
-        self.recover(size, false);
+    /// A grant of device memory, or of `pinned` host memory.
+    pub fn granted(&self, size: u64, pinned: bool) {
+        self.recoveries.granted(self.member, size, pinned);
     }
 
     /// To the user, running out of pinned memory looks like a full card.
     pub fn pinning_failed(&self, card: &Card, size: u64, code: CUresult) {
         self.record(card, size, Refuser::PinnedHost, code);
-    }
-
-    pub fn pinned(&self, size: u64) {
-        self.recover(size, true);
     }
 
     fn record(&self, card: &Card, size: u64, refuser: Refuser, code: CUresult) {
@@ -136,40 +117,9 @@ impl Refusals {
             total: self.budgets.totals(card).1,
             real_free: self.contexts.real_free(card),
         };
-        self.await_recovery(self.member.record_refusal(&refusal), &refusal);
+        let id = self.member.record_refusal(&refusal);
+        self.recoveries.refused(id, &refusal);
         self.log(card, &refusal);
-    }
-
-    fn await_recovery(&self, id: RefusalId, refusal: &Refusal) {
-        let now = os::now_us();
-        let mut recoverable = lock(&self.recoverable);
-        recoverable.retain(|earlier| earlier.until_us >= now);
-        if let Some(earlier) = recoverable.iter_mut().find(|earlier| earlier.id == id) {
-            (earlier.count, earlier.until_us) = (earlier.count + 1, now + RECOVERY_US);
-        } else if recoverable.len() < MAX_RECOVERABLE {
-            recoverable.push(Recoverable {
-                id,
-                size: refusal.size,
-                pinned: refusal.refuser == Refuser::PinnedHost,
-                count: 1,
-                until_us: now + RECOVERY_US,
-            });
-        }
-        self.any_recoverable.store(true, Relaxed);
-    }
-
-    fn recover(&self, size: u64, pinned: bool) {
-        if !self.any_recoverable.load(Relaxed) {
-            return;
-        }
-        let now = os::now_us();
-        let mut recoverable = lock(&self.recoverable);
-        recoverable.retain(|refusal| refusal.until_us >= now);
-        let is_made_good = |it: &mut Recoverable| it.size <= size && it.pinned == pinned;
-        for refusal in recoverable.extract_if(.., is_made_good) {
-            self.member.ledger().recover(refusal.id, refusal.count);
-        }
-        self.any_recoverable.store(!recoverable.is_empty(), Relaxed);
     }
 
     fn log(&self, card: &Card, refusal: &Refusal) {

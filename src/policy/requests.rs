@@ -10,9 +10,9 @@ use super::base::{ABSURD, Granted};
 use super::device::{Card, Cards};
 use super::lifecycle::Lifecycle;
 use super::limits::Budgets;
-use super::memory::{Arrays, Blocks, Place, Pool, Pools, Segments, Vmm};
+use super::memory::{Memory, Place, Pool};
 use super::refusals::{Denial, Refusals};
-use super::spill::{Spill, SpilledBlocks};
+use super::spill::Spill;
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, pool};
 use crate::driver::{Outcome, device, stream};
@@ -24,13 +24,8 @@ pub struct Requests {
     pub(super) refusals: &'static Refusals,
     pub(super) admission: &'static Admission,
     pub(super) lifecycle: &'static Lifecycle,
-    pub(super) blocks: &'static Blocks,
-    pub(super) arrays: &'static Arrays,
-    pub(super) pools: &'static Pools,
-    pub(super) vmm: &'static Vmm,
-    pub(super) segments: &'static Segments,
+    pub(super) memory: &'static Memory,
     pub(super) spill: &'static Spill,
-    pub(super) spilled: &'static SpilledBlocks,
 }
 
 /// What is left of a request that the card has had its turn at.
@@ -67,7 +62,8 @@ impl Requests {
                 return call().map(drop).map_err(Denial::Drivers);
             }
             let call = || call().map(|(address, size)| (Some(address), size));
-            self.blocks
+            self.memory
+                .blocks
                 .allocate(request, (context.id, kind), call)
                 .map(drop)
         };
@@ -84,7 +80,7 @@ impl Requests {
         } else {
             place(&request).map(|()| Granted::ByDriver)
         };
-        self.admission.answer(&request, ending)
+        request.answer(ending)
     }
 
     fn below_spill_above(&self, request: &Request) -> Request {
@@ -96,10 +92,9 @@ impl Requests {
             group: request.ceilings.group.min(group.spill_above),
             own: request.ceilings.own.min(own.spill_above),
         };
-        Request {
-            ceilings,
-            ..*request
-        }
+        let mut preferred = *request;
+        preferred.ceilings = ceilings;
+        preferred
     }
 
     /// With no `named` pool, the block comes from the current one of the stream's device.
@@ -124,12 +119,11 @@ impl Requests {
         let placed = if size >= ABSURD {
             call().map(drop).map_err(Denial::Drivers)
         } else {
-            let placed = self.pools.allocate(&request, pool, stream, call);
-            placed.map(|(address, lease)| self.blocks.add_pooled(address, lease))
+            let placed = self.memory.pools.allocate(&request, pool, stream, call);
+            placed.map(|(address, lease)| self.memory.blocks.add_pooled(address, lease))
         };
         let spill = || (!is_shareable).then(|| self.spill.pooled(&request, stream))?;
-        self.admission
-            .answer(&request, or_spill(&request, placed, spill))
+        request.answer(or_spill(&request, placed, spill))
     }
 
     /// None for a pool that costs us nothing: an imported one, or one on the host.
@@ -138,7 +132,7 @@ impl Requests {
         named: Option<CUmemoryPool>,
         stream: CUstream,
     ) -> Outcome<Option<Arc<Pool>>> {
-        if let Some(pool) = named.and_then(|handle| self.pools.find(handle)) {
+        if let Some(pool) = named.and_then(|handle| self.memory.pools.find(handle)) {
             return Ok(Some(pool));
         }
         let context = match stream::context_of(stream) {
@@ -156,14 +150,14 @@ impl Requests {
         let Some(handle) = named.or_else(current) else {
             return Ok(None);
         };
-        if let Some(pool) = self.pools.find(handle) {
+        if let Some(pool) = self.memory.pools.find(handle) {
             return Ok(Some(pool));
         }
         // Default pools are never created.
         let mut devices = [likely].into_iter().chain(device::all());
         let owner = devices.find(|device| pool::default_of(*device) == Ok(handle));
         let card = self.card_of(owner)?;
-        Ok(card.map(|card| self.pools.add(handle, card, Place::Device, false)))
+        Ok(card.map(|card| self.memory.pools.add(handle, card, Place::Device, false)))
     }
 
     fn card_of(&self, device: Option<CUdevice>) -> Outcome<Option<&'static Card>> {
@@ -178,7 +172,8 @@ impl Requests {
         };
         let card = self.card_of(properties.location.device());
         if let Some(card) = card.inspect_err(|_| pool::destroy(handle))? {
-            self.pools
+            self.memory
+                .pools
                 .add(handle, card, place, properties.handleTypes != 0);
         }
         Ok(())
@@ -191,8 +186,8 @@ impl Requests {
         stream: Option<CUstream>,
         call: impl Fn() -> Outcome + Copy,
     ) -> Outcome {
-        let known = self.blocks.free(address, stream, call);
-        let known = known.or_else(|| self.spilled.free(address, stream, call));
+        let known = self.memory.blocks.free(address, stream, call);
+        let known = known.or_else(|| self.spill.blocks.free(address, stream, call));
         known.unwrap_or_else(call)
     }
 
@@ -208,14 +203,14 @@ impl Requests {
         else {
             return call().map(|_| Granted::ByDriver);
         };
-        if let Some(segment) = self.segments.filled_by(size) {
+        if let Some(segment) = self.memory.segments.filled_by(size) {
             return Err(self.refusals.refuse(card, segment, Denial::Ours));
         }
         let request = self.admission.request(card, size);
-        let placed = self.vmm.create(&request, properties, call);
+        let placed = self.memory.vmm.create(&request, properties, call);
         let ending = or_spill(&request, placed, || self.spill.handle(&request, properties));
-        let granted = self.admission.answer(&request, ending)?;
-        self.segments.handle_made(size);
+        let granted = request.answer(ending)?;
+        self.memory.segments.handle_made(size);
         Ok(granted)
     }
 
@@ -227,20 +222,29 @@ impl Requests {
         call: impl Fn() -> Outcome<usize>,
     ) -> Outcome {
         match self.lifecycle.current()? {
-            Some(context) => self.arrays.create(context, shape, levels, call),
+            Some(context) => self.memory.arrays.create(
+                (self.admission, &self.memory.blocks),
+                context,
+                shape,
+                levels,
+                call,
+            ),
             None => call().map(drop),
         }
     }
 
     pub fn destroy_array(&self, handle: usize, call: impl Fn() -> Outcome + Copy) -> Outcome {
-        let known = self.arrays.destroy(handle, call);
-        known.unwrap_or_else(|| self.vmm.destroy_tiled_array(handle, call))
+        let known = self
+            .memory
+            .arrays
+            .destroy(&self.memory.blocks, handle, call);
+        known.unwrap_or_else(|| self.memory.vmm.destroy_tiled_array(handle, call))
     }
 
     /// The program has asked for pinned host memory, which is not charged.
     pub fn pinning_ended(&self, size: u64, outcome: Outcome) {
         let Err(code) = outcome else {
-            return self.refusals.pinned(size);
+            return self.refusals.granted(size, true);
         };
         if let Ok(Some(context)) = self.lifecycle.current() {
             self.refusals.pinning_failed(context.card, size, code);

@@ -6,7 +6,7 @@ use vramcap_core::snapshot::Snapshot;
 use super::device::{Card, Cards, Contexts};
 use super::lifecycle::Lifecycle;
 use super::limits::Budgets;
-use super::memory::{Pools, Segments};
+use super::memory::Memory;
 use super::overhead::Overhead;
 use super::reclaim::Reclaimer;
 use crate::driver::abi::CUdevice;
@@ -31,8 +31,7 @@ pub struct View {
     pub(super) cards: &'static Cards,
     pub(super) contexts: &'static Contexts,
     pub(super) budgets: &'static Budgets,
-    pub(super) pools: &'static Pools,
-    pub(super) segments: &'static Segments,
+    pub(super) memory: &'static Memory,
     pub(super) overhead: &'static Overhead,
     pub(super) lifecycle: &'static Lifecycle,
     pub(super) reclaimer: &'static Reclaimer,
@@ -45,7 +44,7 @@ impl View {
             return Ok(None);
         };
         let total = self.budgets.totals(card).1;
-        self.segments.total_shown(total);
+        self.memory.segments.total_shown(total);
         Ok(self.budgets.own(card).is_capped().then_some(total))
     }
 
@@ -88,8 +87,8 @@ impl View {
     fn shown(&self, card: &'static Card, real_free: impl FnOnce() -> Option<u64>) -> Shown {
         let (group_total, total) = self.budgets.totals(card);
         // TensorRT-LLM adds its pool's idle bytes to free, and asserts that the sum is within total.
-        if card.account.held() > total && self.pools.idle(card) > total {
-            self.pools.trim(card);
+        if card.account.held() > total && self.memory.pools.idle(card) > total {
+            self.memory.pools.trim(card);
         }
         let real_free = real_free()
             .unwrap_or(u64::MAX)

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{Elf64_Ehdr, Elf64_Phdr};
+use libc::{PF_W, PF_X, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::runtime::LOADS;
 use super::trampolines::Verdict;
@@ -99,31 +99,28 @@ fn redirect(library: &'static Library, object: &Object) -> bool {
             let Some(symbol) = object.definition(hook.name) else {
                 return true;
             };
+            let offset = hook.address().wrapping_sub(object.base) as u64;
             // SAFETY: the entry lies in the symbol table of an object that stays loaded.
-            unsafe {
-                overwrite(
-                    object,
-                    &raw mut (*symbol).st_value,
-                    hook.address().wrapping_sub(object.base) as u64,
-                )
-            }
+            unsafe { overwrite(&raw mut (*symbol).st_value, offset) }
         })
 }
 
 /// Writes a word that is usually read-only, and restores its page's protection.
 ///
 /// # Safety
-/// `word` lies in `object`.
-unsafe fn overwrite(object: &Object, word: *mut u64, value: u64) -> bool {
+/// `word` lies in a loaded object.
+unsafe fn overwrite(word: *mut u64, value: u64) -> bool {
     // Two threads at once could take write access from each other.
     static WRITING: AtomicBool = AtomicBool::new(false);
     // SAFETY: as the caller promises.
     if unsafe { word.read_volatile() } == value {
         return true;
     }
-    let Some(protection) = protection_at(object, word as usize) else {
+    let Some((_, flags)) = loader::segment_at(word as usize) else {
         return false;
     };
+    let right = |flag, right| if flags & flag != 0 { right } else { 0 };
+    let protection = PROT_READ | right(PF_W, PROT_WRITE) | right(PF_X, PROT_EXEC);
     let page = (word as usize & !(PAGE - 1)) as *mut libc::c_void;
     // Bounded, because a forked child may inherit the flag set.
     let is_ours = (0..10_000).any(|_| {
@@ -134,41 +131,11 @@ unsafe fn overwrite(object: &Object, word: *mut u64, value: u64) -> bool {
     });
     // SAFETY: the page is the object's, keeps all the access that it had, and the word is aligned.
     let written = unsafe {
-        libc::mprotect(page, PAGE, protection | libc::PROT_WRITE) == 0 && {
+        libc::mprotect(page, PAGE, protection | PROT_WRITE) == 0 && {
             word.write_volatile(value);
             libc::mprotect(page, PAGE, protection) == 0
         }
     };
     WRITING.fetch_and(!is_ours, std::sync::atomic::Ordering::Release);
     written
-}
-
-fn protection_at(object: &Object, address: usize) -> Option<c_int> {
-    // SAFETY: a shared library is mapped from its ELF header on, with its program headers.
-    let segments = unsafe {
-        let header = (object.base as *const Elf64_Ehdr)
-            .as_ref()
-            .filter(|header| header.e_ident.starts_with(b"\x7fELF"))?;
-        std::slice::from_raw_parts(
-            (object.base + header.e_phoff as usize) as *const Elf64_Phdr,
-            header.e_phnum.into(),
-        )
-    };
-    let offset = (address - object.base) as u64;
-    let segment = segments.iter().find(|segment| {
-        segment.p_type == libc::PT_LOAD
-            && (segment.p_vaddr..segment.p_vaddr + segment.p_memsz).contains(&offset)
-    })?;
-    let rights = [
-        (libc::PF_R, libc::PROT_READ),
-        (libc::PF_W, libc::PROT_WRITE),
-        (libc::PF_X, libc::PROT_EXEC),
-    ];
-    Some(
-        rights
-            .iter()
-            .filter(|(flag, _)| segment.p_flags & flag != 0)
-            .map(|(_, right)| right)
-            .sum(),
-    )
 }

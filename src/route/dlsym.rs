@@ -5,7 +5,6 @@ use std::ffi::{CStr, c_char};
 use std::panic::catch_unwind;
 
 use super::runtime::Shim;
-use super::scope;
 use super::trampolines::Verdict;
 use crate::driver::{CUDA, NVML};
 use crate::guest::elf;
@@ -164,7 +163,7 @@ impl Lookup<'_> {
     fn in_callers_scope(&self) -> Option<usize> {
         let caller = loader::object_at(self.caller).filter(|_| self.is_global())?;
         loader::symbol_in(caller.path(), self.name)
-            .or_else(|| scope::in_siblings_of(caller, self.name))
+            .or_else(|| loader::in_siblings_of(caller, self.name))
     }
 
     /// Leaves no error of ours pending.

@@ -3,5 +3,4 @@
 mod deepbind;
 mod dlsym;
 mod runtime;
-mod scope;
 mod trampolines;

@@ -8,7 +8,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::dlsym::{Found, Lookup};
-use super::scope;
 use super::trampolines::{SHIMS, Verdict};
 use crate::guest::address::Address;
 use crate::guest::elf::{self, Object};
@@ -81,7 +80,7 @@ impl Shim {
 
     fn bind(&self, caller: usize, key: (usize, u64)) -> Option<usize> {
         let target = self.in_scope_of(caller).or_else(|| self.in_any_runtime())?;
-        let callers = scope::segment_at(caller).unwrap_or(caller..caller + 1);
+        let callers = loader::segment_at(caller).map_or(caller..caller + 1, |(it, _)| it);
         let latest = Binding {
             callers: (callers.start, callers.end),
             key,
@@ -125,7 +124,7 @@ impl Shim {
 
     /// For a library that leaves it to its plugin to bring a runtime in.
     fn of_siblings(&self, caller: &Object) -> Option<usize> {
-        scope::in_siblings_of(caller, self.name)
+        loader::in_siblings_of(caller, self.name)
             .filter(|found| *found != self.address())
             .inspect(keep_loaded)
     }
@@ -149,14 +148,8 @@ impl Shim {
             _ => return None,
         };
         let shows_total = self.name.to_bytes().starts_with(b"cudaGetDeviceProperties");
-        Some(
-            lookup.succeed(
-                shows_total
-                    .then(|| bound_to(found))
-                    .flatten()
-                    .unwrap_or(found),
-            ),
-        )
+        let bound = shows_total.then(|| bound_to(found)).flatten();
+        Some(lookup.succeed(bound.unwrap_or(found)))
     }
 }
 
@@ -191,17 +184,13 @@ pub(super) unsafe extern "C" fn show_our_total<const SHIM: usize>(
 unsafe fn get_properties(target: usize, properties: *mut u8, device: c_int) -> c_int {
     // SAFETY: as the caller promises.
     let code = unsafe { std::mem::transmute::<usize, GetProperties>(target)(properties, device) };
+    let total: *mut u64 = properties.wrapping_add(TOTAL_GLOBAL_MEM_OFFSET).cast();
     if code == 0
         && !properties.is_null()
         && let Some(shown) = hooks::shown_total(device)
     {
         // SAFETY: the runtime has just filled the struct in, and every version has this field.
-        unsafe {
-            properties
-                .add(TOTAL_GLOBAL_MEM_OFFSET)
-                .cast::<u64>()
-                .write_unaligned(shown)
-        };
+        unsafe { total.write_unaligned(shown) };
     }
     code
 }

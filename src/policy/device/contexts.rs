@@ -1,6 +1,9 @@
 //! The living contexts, and which card each is on.
 
+use std::cell::Cell;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::cards::Card;
 use crate::driver::abi::*;
@@ -26,7 +29,14 @@ pub struct Context {
     pub origin: Origin,
 }
 
-#[derive(Default)]
+/// Moves whenever a context is taken off the record, and in a forked child.
+static VERSION: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// What this thread found last, so that threads do not queue for the lock at every request.
+    static LATEST: Cell<Option<(u64, Context)>> = const { Cell::new(None) };
+}
+
 pub struct Contexts(Mutex<State>);
 
 #[derive(Default)]
@@ -36,8 +46,20 @@ struct State {
 }
 
 impl Contexts {
+    pub fn new() -> Self {
+        VERSION.fetch_add(1, SeqCst);
+        Self(Mutex::default())
+    }
+
     pub fn find(&self, handle: CUcontext) -> Option<Context> {
-        self.first(|context| context.handle == handle)
+        let version = VERSION.load(SeqCst);
+        let latest = LATEST
+            .get()
+            .filter(|(seen, it)| (*seen, it.handle) == (version, handle));
+        latest.map(|(_, context)| context).or_else(|| {
+            let found = self.first(|context| context.handle == handle);
+            found.inspect(|context| LATEST.set(Some((version, *context))))
+        })
     }
 
     fn first(&self, test: impl Fn(&Context) -> bool) -> Option<Context> {
@@ -65,6 +87,7 @@ impl Contexts {
     /// give a handle to another thread's new context before that call returns.
     pub fn take(&self, which: impl Fn(&Context) -> bool) -> Vec<Context> {
         let mut state = lock(&self.0);
+        VERSION.fetch_add(1, SeqCst);
         state.living.extract_if(.., |it| which(it)).collect()
     }
 

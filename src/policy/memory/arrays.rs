@@ -14,25 +14,15 @@ use crate::policy::admit::Admission;
 use crate::policy::base::{ABSURD, lock};
 use crate::policy::device::{Context, ContextId};
 
-pub struct Arrays {
-    admission: &'static Admission,
-    blocks: &'static Blocks,
-    /// The address under which each is on record as a block.
-    by_handle: Mutex<FxHashMap<usize, (CUdeviceptr, ContextId)>>,
-}
+/// The address under which each array is on record as a block.
+#[derive(Default)]
+pub struct Arrays(Mutex<FxHashMap<usize, (CUdeviceptr, ContextId)>>);
 
 impl Arrays {
-    pub fn new(admission: &'static Admission, blocks: &'static Blocks) -> Self {
-        Self {
-            admission,
-            blocks,
-            by_handle: Mutex::default(),
-        }
-    }
-
     /// `levels` is given for a mipmap. `call` gives the new handle.
     pub fn create(
         &self,
+        (admission, blocks): (&'static Admission, &Blocks),
         context: Context,
         shape: CUDA_ARRAY3D_DESCRIPTOR,
         levels: Option<u32>,
@@ -47,26 +37,29 @@ impl Arrays {
         if !(1..ABSURD).contains(&size) {
             return call().map(drop);
         }
-        let (request, handle) = (self.admission.request(context.card, size), Cell::new(0));
+        let (request, handle) = (admission.request(context.card, size), Cell::new(0));
         let make = || call().map(|made| handle.set(made)).map(|()| (None, size));
-        let placed = self
-            .blocks
-            .allocate(&request, (context.id, Kind::Array), make);
-        let address = self.admission.answer(&request, placed)?;
-        let stale = lock(&self.by_handle).insert(handle.get(), (address, context.id));
-        stale.inspect(|(address, _)| self.blocks.forget(*address));
+        let placed = blocks.allocate(&request, (context.id, Kind::Array), make);
+        let address = request.answer(placed)?;
+        let stale = lock(&self.0).insert(handle.get(), (address, context.id));
+        stale.inspect(|(address, _)| blocks.forget(*address));
         Ok(())
     }
 
     /// None if the array is not on record.
-    pub fn destroy(&self, handle: usize, call: impl Fn() -> Outcome) -> Option<Outcome> {
-        let entry = lock(&self.by_handle).remove(&handle)?;
-        let outcome = self.blocks.free(entry.0, None, call)?;
-        Some(outcome.inspect_err(|_| _ = lock(&self.by_handle).insert(handle, entry)))
+    pub fn destroy(
+        &self,
+        blocks: &Blocks,
+        handle: usize,
+        call: impl Fn() -> Outcome,
+    ) -> Option<Outcome> {
+        let entry = lock(&self.0).remove(&handle)?;
+        let outcome = blocks.free(entry.0, None, call)?;
+        Some(outcome.inspect_err(|_| _ = lock(&self.0).insert(handle, entry)))
     }
 
     pub fn contexts_ended(&self, ended: &[Context]) {
-        lock(&self.by_handle).retain(|_, (_, id)| ended.iter().all(|context| context.id != *id));
+        lock(&self.0).retain(|_, (_, id)| ended.iter().all(|context| context.id != *id));
     }
 }
 

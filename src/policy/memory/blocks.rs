@@ -12,11 +12,11 @@ use super::queued_frees::QueuedFrees;
 use super::small_pages::{Family, SmallPages, is_small};
 use crate::driver::abi::*;
 use crate::driver::{Outcome, memory};
-use crate::policy::admit::{Admission, Request};
-use crate::policy::attribution::Attribution;
-use crate::policy::base::{Unsettled, lock};
+use crate::policy::admit::Request;
+use crate::policy::base::lock;
 use crate::policy::device::{Card, Context, ContextId};
 use crate::policy::refusals::Denial;
+use crate::policy::unsettled;
 
 /// Arrays have no address, so each is on record under a made-up one. No real pointer has this bit.
 const MADE_UP: u64 = 1 << 62;
@@ -47,10 +47,8 @@ impl Owned {
     }
 }
 
+#[derive(Default)]
 pub struct Blocks {
-    admission: &'static Admission,
-    attribution: &'static Attribution,
-    unsettled: &'static Unsettled,
     record: Mutex<Record>,
     /// Held by the one block that counts on a gap. Only a block that would otherwise be refused
     /// waits for it.
@@ -66,21 +64,6 @@ struct Record {
 }
 
 impl Blocks {
-    pub fn new(
-        admission: &'static Admission,
-        attribution: &'static Attribution,
-        unsettled: &'static Unsettled,
-    ) -> Self {
-        Self {
-            admission,
-            attribution,
-            unsettled,
-            record: Mutex::default(),
-            claiming: Mutex::default(),
-            queued: QueuedFrees::default(),
-        }
-    }
-
     /// `call` gives the block's address, if it has one, and its true size. Returns the address
     /// that it is on record under.
     pub fn allocate(
@@ -90,7 +73,7 @@ impl Blocks {
         call: impl Fn() -> Outcome<(Option<CUdeviceptr>, u64)>,
     ) -> Result<CUdeviceptr, Denial> {
         let (card, size) = (request.card, request.size);
-        let place = |cost| self.admission.place(request, || cost, &call);
+        let place = |cost| request.place(|| cost, &call);
         match place(card.round_to_pages(size)) {
             Ok((made, reserved)) => self.add(request, family, made, reserved),
             // With no room for a new page, a small block may still fit in an old one.
@@ -99,7 +82,7 @@ impl Blocks {
                 if !lock(&self.record).claim_gap(card, family, size) {
                     return Err(Denial::Ours);
                 }
-                let placed = self.unsettled.during(|| {
+                let placed = unsettled::during(|| {
                     place(0).and_then(|(made, reserved)| self.add(request, family, made, reserved))
                 });
                 lock(&self.record).pages.claim_ended();
@@ -124,7 +107,7 @@ impl Blocks {
             size,
             context,
             kind,
-            library: self.attribution.holder(size),
+            library: request.holder(size),
         };
         loop {
             let added = lock(&self.record).add(address, block, reserved);
@@ -169,12 +152,10 @@ impl Blocks {
                 let place = (address, small.size);
                 record.pages.free_began(place);
                 drop(record);
-                self.unsettled.during(|| {
-                    let outcome = call();
-                    let mut record = lock(&self.record);
-                    record.pages.free_ended(place);
-                    outcome.map(|()| record.pages.leave(small.card, place))
-                })
+                let outcome = call();
+                let mut record = lock(&self.record);
+                record.pages.free_ended(place);
+                outcome.map(|()| record.pages.leave(small.card, place))
             }
             Block::Owned(whole) => {
                 drop(record);
@@ -205,6 +186,11 @@ impl Blocks {
                 Err(code)
             }
         })
+    }
+
+    /// Whether a page may have gone from the card while it is still on record.
+    pub fn is_freeing(&self) -> bool {
+        lock(&self.record).pages.is_freeing()
     }
 
     /// Credits the queued frees that their streams have reached.

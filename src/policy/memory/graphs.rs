@@ -3,14 +3,14 @@
 use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
-use vramcap_core::ledger::{Kind, Reservation};
+use vramcap_core::ledger::{Charge, Kind, Reservation};
 
 use crate::driver::abi::*;
 use crate::driver::{Outcome, graph};
 use crate::policy::admit::Admission;
-use crate::policy::attribution::Attribution;
-use crate::policy::base::{ABSURD, Unsettled, lock};
-use crate::policy::device::{Card, Cards, Charge, PerCard};
+use crate::policy::base::{ABSURD, lock};
+use crate::policy::device::{Card, Cards, PerCard};
+use crate::policy::unsettled;
 
 /// The largest allocation node on each card, the largest of all first. Nodes share memory, so
 /// their sum would overcount.
@@ -19,24 +19,15 @@ type Needs = Vec<(&'static Card, u64)>;
 pub struct Graphs {
     cards: &'static Cards,
     admission: &'static Admission,
-    attribution: &'static Attribution,
-    unsettled: &'static Unsettled,
     allocating: Mutex<FxHashMap<CUgraphExec, Needs>>,
     reserves: PerCard<Mutex<Charge>>,
 }
 
 impl Graphs {
-    pub fn new(
-        cards: &'static Cards,
-        admission: &'static Admission,
-        attribution: &'static Attribution,
-        unsettled: &'static Unsettled,
-    ) -> Self {
+    pub fn new(cards: &'static Cards, admission: &'static Admission) -> Self {
         Self {
             cards,
             admission,
-            attribution,
-            unsettled,
             allocating: Mutex::default(),
             reserves: PerCard::default(),
         }
@@ -87,7 +78,7 @@ impl Graphs {
         };
         let others = others.iter().map(|need| self.place(*need, || Ok(())));
         let others = others.collect::<Outcome<Vec<_>>>()?;
-        let placed = self.place(*largest, || self.unsettled.during(&call));
+        let placed = self.place(*largest, || unsettled::during(&call));
         for (((), reserved), (card, _)) in others.into_iter().zip(&needs[1..]) {
             self.commit(card, reserved);
         }
@@ -106,14 +97,14 @@ impl Graphs {
             size.min(ABSURD)
                 .saturating_sub(lock(self.reserve(card)).bytes())
         };
-        let placed = self.admission.place(&request, growth, call);
-        self.admission.answer(&request, placed)
+        request.answer(request.place(growth, call))
     }
 
     fn commit(&self, card: &'static Card, reserved: Reservation<'static>) {
         let mut reserve = lock(self.reserve(card));
         if let Ok(bytes) = graph::reserved(card.device()) {
-            reserve.follow_request(bytes, reserved, || self.attribution.holder(bytes));
+            let holder = || self.admission.request(card, bytes).holder(bytes);
+            reserve.follow_request(bytes, reserved, holder);
         }
     }
 
@@ -135,7 +126,7 @@ impl Graphs {
 
     /// `call` trims the device's graph memory.
     pub fn trim_by(&self, device: CUdevice, call: impl Fn() -> Outcome) -> Outcome {
-        self.unsettled.during(|| {
+        unsettled::during(|| {
             call()?;
             self.cards
                 .known(device)

@@ -18,3 +18,13 @@ pub use queued_frees::QueuedFrees;
 pub use segments::Segments;
 pub use split::{SpilledRange, Split};
 pub use vmm::Vmm;
+
+/// The kinds that depend on nothing but the request.
+#[derive(Default)]
+pub struct Memory {
+    pub arrays: Arrays,
+    pub blocks: Blocks,
+    pub pools: Pools,
+    pub segments: Segments,
+    pub vmm: Vmm,
+}

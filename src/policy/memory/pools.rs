@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use vramcap_core::ledger::{Kind, Reservation};
+use vramcap_core::ledger::{Charge, Kind, Reservation};
 use vramcap_core::size::MIB;
 
-use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::pool;
-use crate::policy::admit::{Admission, Request};
-use crate::policy::attribution::Attribution;
-use crate::policy::base::{Unsettled, lock};
-use crate::policy::device::{Card, Charge};
+use crate::driver::{Outcome, stream};
+use crate::policy::admit::Request;
+use crate::policy::base::lock;
+use crate::policy::device::Card;
 use crate::policy::refusals::Denial;
+use crate::policy::unsettled;
 
 /// The step in which a reserve is believed to grow, until the driver shows another.
 const USUAL_CHUNK: u64 = 32 * MIB;
@@ -48,8 +48,8 @@ struct State {
     wanted: u64,
     /// The driver must not be asked about the handle any more.
     is_destroyed: bool,
-    /// It was last seen far past its room, so its idle bytes are no promise that a request fits.
-    is_overgrown: bool,
+    /// The least request for which the idle bytes proved to be in pieces, until a block is freed.
+    too_large: Option<u64>,
     is_listed_as_freed: bool,
 }
 
@@ -57,12 +57,17 @@ struct State {
 pub struct Lease {
     pool: Arc<Pool>,
     size: u64,
+    is_granted: bool,
 }
 
 impl Lease {
     pub fn new(pool: Arc<Pool>, size: u64) -> Self {
         lock(&pool.state).wanted += size;
-        Self { pool, size }
+        Self {
+            pool,
+            size,
+            is_granted: false,
+        }
     }
 
     pub fn pool(&self) -> &Pool {
@@ -79,8 +84,8 @@ impl Lease {
     }
 
     /// Charges what the pool grew by for this block, out of `reserved` first, and returns that.
-    pub fn commit(&self, reserved: Reservation<'static>) -> u64 {
-        self.pool.read_reserve(Some((self.size, reserved)))
+    pub fn commit(&self, request: &Request, reserved: Reservation<'static>) -> u64 {
+        self.pool.read_reserve(Some((request, reserved)))
     }
 }
 
@@ -88,6 +93,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = lock(&self.pool.state);
         state.wanted -= self.size;
+        state.too_large.take_if(|_| self.is_granted);
         if !std::mem::replace(&mut state.is_listed_as_freed, true) && !state.is_destroyed {
             drop(state);
             lock(&self.pool.pools.table).freed.push(self.pool.handle);
@@ -102,7 +108,7 @@ impl Pool {
     }
 
     /// Follows the driver's figure, after a request if there was one. Returns the growth.
-    fn read_reserve(&self, request: Option<(u64, Reservation<'static>)>) -> u64 {
+    fn read_reserve(&self, request: Option<(&Request, Reservation<'static>)>) -> u64 {
         let mut state = lock(&self.state);
         if state.is_destroyed {
             return 0;
@@ -114,9 +120,9 @@ impl Pool {
             return 0;
         }
         let mut rounding = 0;
-        if let Some((size, reserved)) = request {
-            rounding = bytes.saturating_sub(before + size);
-            let holder = || self.pools.attribution.holder(bytes);
+        if let Some((request, reserved)) = request {
+            rounding = bytes.saturating_sub(before + request.size);
+            let holder = || request.holder(bytes);
             state.reserve.follow_request(bytes, reserved, holder);
         } else {
             state.reserve.follow(bytes);
@@ -175,10 +181,8 @@ impl Steps {
     }
 }
 
+#[derive(Default)]
 pub struct Pools {
-    admission: &'static Admission,
-    attribution: &'static Attribution,
-    unsettled: &'static Unsettled,
     table: Mutex<Table>,
     /// For each [`Place`].
     steps: Mutex<[Steps; 3]>,
@@ -194,20 +198,6 @@ struct Table {
 }
 
 impl Pools {
-    pub fn new(
-        admission: &'static Admission,
-        attribution: &'static Attribution,
-        unsettled: &'static Unsettled,
-    ) -> Self {
-        Self {
-            admission,
-            attribution,
-            unsettled,
-            table: Mutex::default(),
-            steps: Mutex::default(),
-        }
-    }
-
     pub fn find(&self, handle: CUmemoryPool) -> Option<Arc<Pool>> {
         lock(&self.table).living.get(&handle).cloned()
     }
@@ -229,7 +219,7 @@ impl Pools {
             reserve,
             wanted: 0,
             is_destroyed: false,
-            is_overgrown: false,
+            too_large: None,
             is_listed_as_freed: false,
         };
         let pool = Pool {
@@ -253,25 +243,26 @@ impl Pools {
         stream: CUstream,
         call: impl Fn() -> Outcome<CUdeviceptr>,
     ) -> Result<(CUdeviceptr, Lease), Denial> {
-        let lease = Lease::new(pool, request.size);
+        let mut lease = Lease::new(pool, request.size);
         let pool = lease.pool();
-        let is_overgrown = || {
-            let is_overgrown = self.admission.is_past(request, pool.chunk());
-            lock(&pool.state).is_overgrown = is_overgrown;
-            is_overgrown
-        };
-        let was_overgrown = lock(&pool.state).is_overgrown;
-        if was_overgrown && is_overgrown() {
-            return Err(Denial::Ours);
+        // It would overshoot again, and the driver may not have taken the last excess back yet.
+        let too_large = lock(&pool.state).too_large;
+        if too_large.is_some_and(|least| request.size >= least) {
+            let whole = request.place(|| request.size, || Ok(()));
+            drop(whole?);
         }
-        let (address, reserved) = self.admission.place(request, || lease.growth(), call)?;
+        let (address, reserved) = request.place(|| lease.growth(), call)?;
         let expected = reserved.bytes();
         // Idle bytes in pieces too small to use make the pool grow by more than was admitted.
-        if lease.commit(reserved) > expected && expected < request.size && is_overgrown() {
+        let is_unexpected = lease.commit(request, reserved) > expected && expected < request.size;
+        if is_unexpected && request.is_past(pool.chunk()) {
+            lock(&pool.state).too_large = Some(request.size);
             let _ = pool::free(address, stream);
+            stream::poll(stream);
             pool.trim();
             return Err(Denial::Ours);
         }
+        lease.is_granted = true;
         Ok((address, lease))
     }
 
@@ -281,7 +272,7 @@ impl Pools {
         };
         pool.read_reserve(None);
         pool.set_destroyed(true);
-        self.unsettled.during(move || {
+        unsettled::during(move || {
             call().inspect_err(|_| {
                 pool.set_destroyed(false);
                 lock(&self.table).living.insert(handle, pool);

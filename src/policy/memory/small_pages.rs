@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use vramcap_core::ledger::{CardId, Kind, Reservation};
+use vramcap_core::ledger::{CardId, Charge, Kind, Reservation};
 
 use crate::driver::abi::CUdeviceptr;
-use crate::policy::device::{Card, Charge, ContextId};
+use crate::policy::device::{Card, ContextId};
 
 /// How the driver aligns blocks within a page.
 const ALIGNMENT: u64 = 512;
@@ -140,6 +140,10 @@ impl SmallPages {
     /// counted on too early.
     pub fn free_began(&mut self, block: (CUdeviceptr, u64)) {
         self.freeing.push(block);
+    }
+
+    pub fn is_freeing(&self) -> bool {
+        !self.freeing.is_empty()
     }
 
     pub fn free_ended(&mut self, block: (CUdeviceptr, u64)) {

@@ -1,9 +1,10 @@
 //! A block made of two VMM handles: what fits on the card, then the rest on the host.
 
+use vramcap_core::ledger::Charge;
+
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, vmm};
-use crate::policy::device::Charge;
 
 /// A block that the program takes for device memory, and that is at least partly on the host.
 #[derive(Clone, Copy)]

@@ -7,17 +7,16 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use vramcap_core::ledger::Kind;
+use vramcap_core::ledger::{Charge, Kind};
 
 use super::split::{SpilledRange, Split};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, vmm};
-use crate::policy::admit::{Admission, Request};
-use crate::policy::attribution::Attribution;
-use crate::policy::base::{ABSURD, Granted, Unsettled, lock};
-use crate::policy::device::Charge;
+use crate::policy::admit::Request;
+use crate::policy::base::{ABSURD, Granted, lock};
 use crate::policy::refusals::Denial;
+use crate::policy::unsettled;
 
 enum Allocation {
     OnCard(Charge),
@@ -37,10 +36,8 @@ impl Allocation {
 /// The part of an array that a tile mapping covers.
 type Region = (u32, [u64; 4]);
 
+#[derive(Default)]
 pub struct Vmm {
-    admission: &'static Admission,
-    attribution: &'static Attribution,
-    unsettled: &'static Unsettled,
     record: Mutex<Record>,
 }
 
@@ -73,19 +70,6 @@ impl Record {
 }
 
 impl Vmm {
-    pub fn new(
-        admission: &'static Admission,
-        attribution: &'static Attribution,
-        unsettled: &'static Unsettled,
-    ) -> Self {
-        Self {
-            admission,
-            attribution,
-            unsettled,
-            record: Mutex::default(),
-        }
-    }
-
     pub fn create(
         &self,
         request: &Request,
@@ -94,7 +78,7 @@ impl Vmm {
     ) -> Result<(), Denial> {
         let size = request.size;
         let placed = match size {
-            ..ABSURD => self.admission.place(request, || size, &call),
+            ..ABSURD => request.place(|| size, &call),
             _ => Err(Denial::Ours),
         };
         let is_well_formed = || {
@@ -108,7 +92,7 @@ impl Vmm {
             }
             placed => placed?,
         };
-        let charge = Charge::of(reserved, Kind::Vmm, self.attribution.holder(size));
+        let charge = Charge::of(reserved, Kind::Vmm, request.holder(size));
         self.add_reference(handle, Arc::new(Allocation::OnCard(charge)));
         Ok(())
     }
@@ -147,7 +131,7 @@ impl Vmm {
             self.add_reference(handle, allocation);
             return Err(code);
         }
-        self.unsettled.during(move || match allocation.split() {
+        unsettled::during(move || match allocation.split() {
             // A split keeps the driver's references to its parts for as long as it lives.
             Some(_) => Ok(()),
             None => call().inspect_err(|_| self.add_reference(handle, allocation)),
@@ -213,7 +197,7 @@ impl Vmm {
         .collect();
         drop(record);
         let put_back = move |_: &_| lock(&self.record).mappings.extend(taken);
-        self.unsettled.during(|| call().inspect_err(put_back))
+        unsettled::during(|| call().inspect_err(put_back))
     }
 
     /// After the driver has refused one call across device and host parts, tries them one by one.
@@ -262,7 +246,7 @@ impl Vmm {
     pub fn destroy_tiled_array(&self, array: usize, call: impl Fn() -> Outcome) -> Outcome {
         let tiles = lock(&self.record).tiles.remove_entry(&array);
         let put_back = move |_: &_| lock(&self.record).tiles.extend(tiles);
-        self.unsettled.during(|| call().inspect_err(put_back))
+        unsettled::during(|| call().inspect_err(put_back))
     }
 
     /// The properties that a spilled handle was asked for with.

@@ -5,21 +5,19 @@
 //! so that is bounded, taken again when it looks wrong, and lowered when the card disproves it.
 
 mod probe;
-mod schedule;
 
 use std::sync::{Mutex, MutexGuard};
 
 use tracing::debug;
-use vramcap_core::ledger::{Kind, OverheadMethod};
-use vramcap_core::overhead::{Crowd, Measurements, Reading, context_cost};
+use vramcap_core::ledger::{Charge, Kind, OverheadMethod};
+use vramcap_core::overhead::{Crowd, Measurements, Reading, Schedule, context_cost};
 use vramcap_core::settings;
 use vramcap_core::size::{Human, MIB};
 
 pub use probe::Probe;
-use schedule::Schedule;
 
 use super::base::lock;
-use super::device::{Card, Charge, Context, ContextId, PerCard};
+use super::device::{Card, Context, ContextId, PerCard};
 use crate::driver::{Outcome, nvml};
 
 /// What NVML may list for a process that has no context yet.

@@ -5,15 +5,14 @@ use vramcap_core::overhead::CONTEXT_BOUND;
 
 use crate::driver::{context, nvml};
 use crate::policy::admit::Admission;
-use crate::policy::base::Unsettled;
 use crate::policy::device::{Card, Contexts};
-use crate::policy::memory::Pools;
+use crate::policy::memory::Memory;
+use crate::policy::unsettled;
 
 pub struct Probe {
     pub contexts: &'static Contexts,
     pub admission: &'static Admission,
-    pub pools: &'static Pools,
-    pub unsettled: &'static Unsettled,
+    pub memory: &'static Memory,
 }
 
 impl Probe {
@@ -34,7 +33,7 @@ impl Probe {
     /// Makes a second context only to measure it, twice over: as it comes and as it goes.
     pub fn scratch_context(&self, card: &'static Card, at_most: u64) -> Option<u64> {
         let request = self.admission.request(card, 2 * at_most.min(CONTEXT_BOUND));
-        let reserve = || self.admission.reserve(&request, request.size);
+        let reserve = || request.reserve(request.size);
         let _room = request.limits.is_capped().then(reserve)??;
         let read = || self.unexplained(card);
         let before = read()?;
@@ -46,7 +45,8 @@ impl Probe {
     pub fn quiet_moment(&self, card: &Card) -> Option<u64> {
         // Reading a pool would charge again what a request in flight has reserved for it.
         card.account.settled_version()?;
-        self.pools.read_all(card);
-        (!self.unsettled.is_any()).then(|| card.account.settled_version())?
+        self.memory.pools.read_all(card);
+        let is_moving = unsettled::is_any() || self.memory.blocks.is_freeing();
+        (!is_moving).then(|| card.account.settled_version())?
     }
 }

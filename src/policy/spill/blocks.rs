@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use vramcap_core::ledger::Charge;
+
 use crate::driver::abi::*;
 use crate::driver::memory::{self, vmm};
 use crate::driver::{Outcome, context, stream};
-use crate::policy::base::{Unsettled, lock};
-use crate::policy::device::{Charge, Context};
+use crate::policy::base::lock;
+use crate::policy::device::Context;
 use crate::policy::memory::{Lease, QueuedFrees, SpilledRange, Split};
+use crate::policy::unsettled;
 
 pub struct SpilledBlock {
     pub range: SpilledRange,
@@ -21,8 +24,8 @@ pub enum Backing {
     Pool(#[expect(dead_code, reason = "dropping it tells the pool")] Lease),
 }
 
+#[derive(Default)]
 pub struct SpilledBlocks {
-    unsettled: &'static Unsettled,
     state: Mutex<State>,
     queued: QueuedFrees<SpilledBlock>,
 }
@@ -37,14 +40,6 @@ struct State {
 }
 
 impl SpilledBlocks {
-    pub fn new(unsettled: &'static Unsettled) -> Self {
-        Self {
-            unsettled,
-            state: Mutex::default(),
-            queued: QueuedFrees::default(),
-        }
-    }
-
     pub fn add(&self, block: SpilledBlock) {
         lock(&self.state).live.insert(block.range.start, block);
     }
@@ -122,7 +117,7 @@ impl SpilledBlocks {
     fn take_apart(&self, block: SpilledBlock) -> Outcome {
         let start = block.range.start;
         match block.backing {
-            Backing::Split(split) => self.unsettled.during(move || {
+            Backing::Split(split) => unsettled::during(move || {
                 vmm::unmap(start, split.size()).and(vmm::free_addresses(start, split.size()))
             }),
             Backing::Pinned(_until_unpinned) => memory::unpin(start),

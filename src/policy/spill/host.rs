@@ -3,14 +3,15 @@
 use std::sync::{Arc, Mutex};
 
 use vramcap_core::host_memory;
-use vramcap_core::ledger::{Ceilings, Kind, NameId, Reservation};
+use vramcap_core::ledger::{Ceilings, Charge, Kind, NameId, Reservation};
 
 use super::obstacle::{Obstacle, is_unsupported};
 use crate::driver::abi::*;
 use crate::driver::device;
 use crate::driver::memory::{self, pool};
+use crate::policy::admit::Request;
 use crate::policy::base::lock;
-use crate::policy::device::{Card, Charge};
+use crate::policy::device::Card;
 use crate::policy::limits::Budgets;
 use crate::policy::memory::{Lease, Place, Pool, Pools};
 
@@ -87,10 +88,10 @@ impl Host {
     /// A stream-ordered block, whole, from a pool on the host: the driver then keeps stream order.
     pub fn pooled(
         &self,
-        card: &'static Card,
-        size: u64,
+        request: &Request,
         stream: CUstream,
     ) -> Result<(CUdeviceptr, Lease), Obstacle> {
+        let (card, size) = (request.card, request.size);
         let lease = Lease::new(self.pool(card)?, size);
         let host_pool = lease.pool();
         // Idle bytes may be in pieces, so the bound must have room for all of it if it can.
@@ -99,7 +100,7 @@ impl Host {
             reserve(size).or_else(|obstacle| reserve(lease.growth()).map_err(|_| obstacle))?;
         let expected = reserved.bytes();
         let address = pool::allocate(host_pool.handle, size, stream).map_err(Obstacle::Driver)?;
-        if lease.commit(reserved) > expected && card.host.is_above(self.bounds(card), 0) {
+        if lease.commit(request, reserved) > expected && card.host.is_above(self.bounds(card), 0) {
             let _ = pool::free(address, stream);
             host_pool.trim();
             return Err(self.past_bound(card, size));

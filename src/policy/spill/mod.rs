@@ -21,7 +21,6 @@ pub use blocks::SpilledBlocks;
 use blocks::{Backing, SpilledBlock};
 pub use host::Host;
 use obstacle::Obstacle;
-pub use splitter::Splitter;
 
 use super::admit::Request;
 use super::base::lock;
@@ -31,20 +30,18 @@ use crate::driver::device;
 use crate::driver::memory::{MemoryHandle, vmm};
 
 pub struct Spill {
-    host: &'static Host,
-    splitter: Splitter,
-    blocks: &'static SpilledBlocks,
+    host: Host,
+    pub blocks: SpilledBlocks,
     vmm: &'static Vmm,
     has_begun: AtomicBool,
     obstacles_said: Mutex<Vec<Discriminant<Obstacle>>>,
 }
 
 impl Spill {
-    pub fn new(splitter: Splitter, blocks: &'static SpilledBlocks, vmm: &'static Vmm) -> Self {
+    pub fn new(host: Host, vmm: &'static Vmm) -> Self {
         Self {
-            host: splitter.host,
-            splitter,
-            blocks,
+            host,
+            blocks: SpilledBlocks::default(),
             vmm,
             has_begun: AtomicBool::new(false),
             obstacles_said: Mutex::default(),
@@ -55,7 +52,14 @@ impl Spill {
     pub fn plain(&self, request: &Request, context: CUcontext) -> Option<CUdeviceptr> {
         let Request { card, size, .. } = *request;
         let properties = CUmemAllocationProp::at(CUmemLocation::on(card.device()));
-        let split = || map_somewhere(self.splitter.split(request, &properties, Kind::Plain)?);
+        let split = || {
+            map_somewhere(splitter::split(
+                &self.host,
+                request,
+                &properties,
+                Kind::Plain,
+            )?)
+        };
         let pin = || {
             self.host
                 .pin(card, size)
@@ -76,7 +80,7 @@ impl Spill {
 
     /// A stand-in for `cuMemAllocAsync`.
     pub fn pooled(&self, request: &Request, stream: CUstream) -> Option<CUdeviceptr> {
-        let make = || self.host.pooled(request.card, request.size, stream);
+        let make = || self.host.pooled(request, stream);
         let (address, lease) = self.attempt(request, make)?;
         Some(self.add(request, None, (address, Backing::Pool(lease))))
     }
@@ -91,7 +95,7 @@ impl Spill {
             if properties.allocFlags.usage & CU_MEM_CREATE_USAGE_TILE_POOL != 0 {
                 return Err(Obstacle::Unsupported("host memory for sparse arrays"));
             }
-            self.splitter.split(request, properties, Kind::Vmm)
+            splitter::split(&self.host, request, properties, Kind::Vmm)
         })?;
         Some(self.vmm.add_spilled(split))
     }

@@ -1,15 +1,13 @@
 //! Makes a [`Split`]: as much as the card has room for, and the rest on the host.
 
-use vramcap_core::ledger::{Kind, Reservation};
+use vramcap_core::ledger::{Charge, Kind, Reservation};
 use vramcap_core::size::MIB;
 
 use super::host::{self, Host};
 use super::obstacle::{Obstacle, is_unsupported};
 use crate::driver::abi::*;
 use crate::driver::memory::vmm;
-use crate::policy::admit::{Admission, Request};
-use crate::policy::attribution::Attribution;
-use crate::policy::device::{Charge, Contexts};
+use crate::policy::admit::Request;
 use crate::policy::memory::Split;
 
 /// Left really free beside a split, for what the driver allocates by itself.
@@ -20,92 +18,78 @@ const VMM_ATTRIBUTES: [u32; 3] = [
     CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
 ];
 
-pub struct Splitter {
-    pub contexts: &'static Contexts,
-    pub admission: &'static Admission,
-    pub attribution: &'static Attribution,
-    pub host: &'static Host,
+/// The part on the card has `properties`, and is charged as `kind`.
+pub fn split(
+    host: &Host,
+    request: &Request,
+    properties: &CUmemAllocationProp,
+    kind: Kind,
+) -> Result<Split, Obstacle> {
+    for location in host::locations(request.card.device(), VMM_ATTRIBUTES) {
+        let on_host = CUmemAllocationProp {
+            requestedHandleTypes: properties.requestedHandleTypes,
+            ..CUmemAllocationProp::at(location)
+        };
+        match split_onto(host, request, properties, &on_host, kind) {
+            Err(Obstacle::Driver(code)) if is_unsupported(code) => {}
+            result => return result,
+        }
+    }
+    Err(Obstacle::Unsupported(
+        match properties.requestedHandleTypes {
+            0 => "host VMM",
+            _ => "exportable host VMM",
+        },
+    ))
 }
 
-impl Splitter {
-    /// The part on the card has `properties`, and is charged as `kind`.
-    pub fn split(
-        &self,
-        request: &Request,
-        properties: &CUmemAllocationProp,
-        kind: Kind,
-    ) -> Result<Split, Obstacle> {
-        for location in host::locations(request.card.device(), VMM_ATTRIBUTES) {
-            let on_host = CUmemAllocationProp {
-                requestedHandleTypes: properties.requestedHandleTypes,
-                ..CUmemAllocationProp::at(location)
-            };
-            match self.split_onto(request, properties, &on_host, kind) {
-                Err(Obstacle::Driver(code)) if is_unsupported(code) => {}
-                result => return result,
-            }
-        }
-        Err(Obstacle::Unsupported(
-            match properties.requestedHandleTypes {
-                0 => "host VMM",
-                _ => "exportable host VMM",
-            },
-        ))
-    }
+fn split_onto(
+    host: &Host,
+    request: &Request,
+    on_card: &CUmemAllocationProp,
+    on_host: &CUmemAllocationProp,
+    kind: Kind,
+) -> Result<Split, Obstacle> {
+    let granularity = |properties| vmm::granularity(properties).map_err(Obstacle::Driver);
+    let step = granularity(on_card)?.max(granularity(on_host)?);
+    let size = request.size.next_multiple_of(step);
+    // Two handles cannot be exported as one, so an exportable one goes to the host whole.
+    let may_divide = on_card.requestedHandleTypes == 0;
+    let card_part = may_divide
+        .then(|| reserve_what_fits(request, size, step))
+        .flatten();
+    let rest = size - card_part.as_ref().map_or(0, Reservation::bytes);
+    let host_part = host.reserve(request.card, rest)?;
 
-    fn split_onto(
-        &self,
-        request: &Request,
-        on_card: &CUmemAllocationProp,
-        on_host: &CUmemAllocationProp,
-        kind: Kind,
-    ) -> Result<Split, Obstacle> {
-        let granularity = |properties| vmm::granularity(properties).map_err(Obstacle::Driver);
-        let step = granularity(on_card)?.max(granularity(on_host)?);
-        let size = request.size.next_multiple_of(step);
-        // Two handles cannot be exported as one, so an exportable one goes to the host whole.
-        let may_divide = on_card.requestedHandleTypes == 0;
-        let card_part = may_divide
-            .then(|| self.reserve_what_fits(request, size, step))
-            .flatten();
-        let rest = size - card_part.as_ref().map_or(0, Reservation::bytes);
-        let host_part = self.host.reserve(request.card, rest)?;
-
-        let (mut split, library) = (Split::new(*on_card), self.attribution.holder(size));
-        // The host's part comes first, so that the card is untouched where there is none to be had.
-        for (reserved, properties) in [(Some(host_part), on_host), (card_part, on_card)] {
-            let Some(reserved) = reserved else { continue };
-            let handle = vmm::create(reserved.bytes(), properties).map_err(Obstacle::Driver)?;
-            split.prepend(handle, Charge::of(reserved, kind, library));
-        }
-        Ok(split)
+    let (mut split, library) = (Split::new(*on_card), request.holder(size));
+    // The host's part comes first, so that the card is untouched where there is none to be had.
+    for (reserved, properties) in [(Some(host_part), on_host), (card_part, on_card)] {
+        let Some(reserved) = reserved else { continue };
+        let handle = vmm::create(reserved.bytes(), properties).map_err(Obstacle::Driver)?;
+        split.prepend(handle, Charge::of(reserved, kind, library));
     }
+    Ok(split)
+}
 
-    /// As much of `size` as the card has room for, in whole steps.
-    fn reserve_what_fits(
-        &self,
-        request: &Request,
-        size: u64,
-        step: u64,
-    ) -> Option<Reservation<'static>> {
-        let Request { card, ceilings, .. } = *request;
-        let margin = request.limits.headroom.max(DRIVER_MARGIN);
-        // Another thread or member may take the room between the look and the reservation.
-        for _ in 0..4 {
-            card.ledger.sweep_if_due();
-            let free = self.contexts.real_free(card).unwrap_or(u64::MAX);
-            let free = free.saturating_sub(card.account.arriving());
-            let room = card.account.room(ceilings).min(free.saturating_sub(margin)) / step * step;
-            // If all of it seems to fit, it was the driver that refused, and our figures are no guide.
-            if room == 0 || room >= size {
-                return None;
-            }
-            if let Some(reserved) = card.account.reserve(room, ceilings)
-                && let Some(reserved) = self.admission.if_it_leaves_free(card, reserved, margin)
-            {
-                return Some(reserved);
-            }
+/// As much of `size` as the card has room for, in whole steps.
+fn reserve_what_fits(request: &Request, size: u64, step: u64) -> Option<Reservation<'static>> {
+    let Request { card, ceilings, .. } = *request;
+    let margin = request.limits.headroom.max(DRIVER_MARGIN);
+    // Another thread or member may take the room between the look and the reservation.
+    for _ in 0..4 {
+        card.ledger.sweep_if_due();
+        let free = request.real_free().unwrap_or(u64::MAX);
+        let free = free.saturating_sub(card.account.arriving());
+        let room = card.account.room(ceilings).min(free.saturating_sub(margin)) / step * step;
+        // If all of it seems to fit, it was the driver that refused, and our figures are no guide.
+        if room == 0 || room >= size {
+            return None;
         }
-        None
+        if let Some(reserved) = card.account.reserve(room, ceilings)
+            && let Some(reserved) = reserved.if_it_leaves(margin, || request.real_free())
+        {
+            return Some(reserved);
+        }
     }
+    None
 }

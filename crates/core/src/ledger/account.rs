@@ -14,6 +14,7 @@ pub struct Account<'a> {
     index: usize,
     holding: &'a Holding,
     share: Share<'a, AtomicU64>,
+    /// Odd while someone is waiting to see whether the record changes.
     changes: AtomicU64,
 }
 
@@ -141,12 +142,12 @@ impl<'a> Account<'a> {
     /// commit it again if the driver would not.
     pub fn withdraw(&self, bytes: u64, kind: Kind, library: NameId) -> Reservation<'_> {
         self.shift_record(-(bytes as i64), kind, library);
-        self.changes.fetch_add(1, SeqCst);
+        self.note_change();
         Reservation::of(self, bytes)
     }
 
     pub(super) fn record(&self, bytes: u64, kind: Kind, library: NameId) {
-        self.changes.fetch_add(1, SeqCst);
+        self.note_change();
         self.shift_record(bytes as i64, kind, library);
         let ledger = self.ledger();
         if self.index == HOST {
@@ -167,9 +168,14 @@ impl<'a> Account<'a> {
     /// It is advanced only while a reservation is open, so two equal readings have no change
     /// between them.
     pub fn settled_version(&self) -> Option<u64> {
-        let version = self.changes.load(SeqCst);
+        let version = self.changes.fetch_or(1, SeqCst) | 1;
         (self.held() == self.by_kind().sum() && self.changes.load(SeqCst) == version)
             .then_some(version)
+    }
+
+    fn note_change(&self) {
+        self.changes
+            .change(|version| (version % 2 == 1).then_some(version + 1));
     }
 
     fn shift_record(&self, by: i64, kind: Kind, library: NameId) {

@@ -5,6 +5,7 @@
 
 mod account;
 mod cards;
+mod charge;
 pub mod history;
 mod kind;
 pub mod layout;
@@ -13,6 +14,7 @@ mod members;
 mod names;
 mod peak;
 pub mod protocol;
+mod recovery;
 mod refusals;
 mod reservation;
 pub(crate) mod state_file;
@@ -24,11 +26,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use account::Account;
 pub use cards::{CardId, OverheadMethod};
+pub use charge::Charge;
 pub use kind::{ByKind, BytesByKind, Kind};
 pub use members::{Member, MemberView};
 pub use names::NameId;
 pub use protocol::Ceilings;
-pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId};
+pub use recovery::Recoveries;
+pub use refusals::{LONGEST_WINDOW_S, Refusal, RefusalId};
 pub use reservation::Reservation;
 
 use crate::budget::Budget;

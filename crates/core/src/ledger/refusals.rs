@@ -6,7 +6,7 @@ use super::protocol::Counter;
 use super::{ByKind, CardId, Ledger, Member, NameId, key_of};
 
 /// A refusal is recovered if the same process gets at least that size within this time.
-pub const RECOVERY_US: u64 = 1_000_000;
+pub(super) const RECOVERY_US: u64 = 1_000_000;
 /// How far back health can look.
 pub const LONGEST_WINDOW_S: u64 = HEALTH_SECONDS as u64 - 1;
 /// How many entries a kind of refusal may choose from before it displaces the stalest.

@@ -37,6 +37,28 @@ impl<'a> Reservation<'a> {
         }
     }
 
+    /// The reservation, if `margin` will still be really free once everything announced has arrived.
+    pub fn if_it_leaves(
+        mut self,
+        margin: u64,
+        real_free: impl Fn() -> Option<u64>,
+    ) -> Option<Self> {
+        self.announce();
+        // Another request that the driver grants between our two readings is counted twice: as
+        // arriving, and as no longer free. So a shortage that this could explain is read again.
+        for _ in 0..3 {
+            let (arriving, free) = (self.account.arriving(), real_free().unwrap_or(u64::MAX));
+            if free >= arriving.saturating_add(margin) {
+                return Some(self);
+            }
+            if free < self.bytes.saturating_add(margin) {
+                break;
+            }
+            std::thread::yield_now();
+        }
+        None
+    }
+
     fn retract(&mut self) {
         if std::mem::take(&mut self.is_announced) {
             self.account.shift_arriving(-(self.bytes as i64));

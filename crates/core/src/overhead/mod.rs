@@ -1,6 +1,10 @@
-//! The overhead estimate: from readings of the card to a charge. No driver, no ledger and no clock.
+//! The overhead estimate: from readings of the card to a charge. It needs no driver or ledger.
+
+mod schedule;
 
 use std::collections::BTreeMap;
+
+pub use schedule::Schedule;
 
 use crate::size::{GIB, MIB};
 

@@ -1,6 +1,6 @@
 //! Bytes that are on record in the ledger for as long as a value lives.
 
-use vramcap_core::ledger::{Account, Kind, NameId, Reservation};
+use super::{Account, Kind, NameId, Reservation};
 
 /// Dropping it credits the bytes.
 pub struct Charge {

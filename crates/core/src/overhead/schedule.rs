@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramcap_core::os::coarse_now_us;
-use vramcap_core::size::MIB;
+use crate::os::coarse_now_us;
+use crate::size::MIB;
 
 /// Any allocation brings on a check after this long.
 const PERIOD_US: u64 = 1_000_000;
