@@ -182,8 +182,9 @@ pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_reset_peak() -> c_int {
     status(|process| {
-        for card in process.ledger.cards() {
-            process.ledger.reset_recent_peak(card);
+        let ledger = process.member.ledger();
+        for card in ledger.cards() {
+            ledger.reset_recent_peak(card);
         }
         Ok(())
     })

@@ -3,7 +3,7 @@
 //! `route` → `hooks` → `policy` → the ledger (`vramcap_core`) and the `driver`.
 //!
 //! `guest` is what it takes to live inside someone else's process, and `api` is the C API.
-//! No code runs until a hook is called.
+//! Until a hook is called, all that runs is a note of how the process started.
 
 mod api;
 mod driver;
@@ -11,6 +11,16 @@ mod guest;
 mod hooks;
 mod policy;
 mod route;
+
+ctor::declarative::ctor! {
+    #[ctor(unsafe)]
+    fn at_start() {
+        let _ = std::panic::catch_unwind(|| {
+            guest::startup::note();
+            route::warn_if_bypassed();
+        });
+    }
+}
 
 // With the unwinder linked in, every process is spared loading libgcc_s.
 #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]

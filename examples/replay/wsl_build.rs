@@ -18,6 +18,9 @@ pub struct Options {
     /// Ask for the reported 11,665,408,000 bytes, whatever the card shows
     #[arg(long)]
     fixed: bool,
+    /// Look at what is free before each handle, and give up without asking if that is too little
+    #[arg(long)]
+    look: bool,
     /// Back the buffer with one handle, or with many of 16 MiB
     #[arg(long, value_enum, default_value = "one")]
     handles: Handles,
@@ -58,8 +61,18 @@ pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {
     let base = cuda.reserve(size)?;
     let mappings = (0..size)
         .step_by(step as usize)
-        .map(|offset| cuda.map(base + offset, step.min(size - offset)))
-        .collect::<Result<Vec<_>, _>>()
+        .map(|offset| {
+            let length = step.min(size - offset);
+            if options.look {
+                let free = cuda.memory()?.0;
+                ensure!(
+                    length <= free,
+                    "{length} bytes are needed, and {free} are available"
+                );
+            }
+            Ok(cuda.map(base + offset, length)?)
+        })
+        .collect::<Result<Vec<_>>>()
         .with_context(|| format!("cannot grow the buffer to {wanted} bytes"))?;
 
     verify_pages(cuda, base, size, page)?;

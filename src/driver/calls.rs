@@ -71,6 +71,7 @@ calls! { cuda in CUDA:
     cuCtxPushCurrent_v2 (context: CUcontext);
     cuCtxPopCurrent_v2 (context: &mut CUcontext);
     cuCtxSynchronize ();
+    cuCtxGetLimit (value: &mut usize, limit: u32);
     cuCtxCreate_v2 (context: &mut CUcontext, flags: u32, device: CUdevice);
     cuCtxDestroy_v2 (context: CUcontext);
     cuDevicePrimaryCtxGetState (device: CUdevice, flags: &mut u32, active: &mut i32);
@@ -87,6 +88,7 @@ calls! { cuda in CUDA:
     cuEventDestroy_v2 (event: CUevent);
 
     cuMemGetInfo_v2 (free: &mut usize, total: &mut usize);
+    cuMemAlloc_v2 (pointer: &mut CUdeviceptr, size: usize);
     cuMemFree_v2 (pointer: CUdeviceptr);
     cuMemHostAlloc (pointer: &mut usize, size: usize, flags: u32);
     cuMemFreeHost (pointer: usize);
@@ -103,6 +105,7 @@ calls! { cuda in CUDA:
 
     cuDeviceGetMemPool (pool: &mut CUmemoryPool, device: CUdevice);
     cuDeviceGetDefaultMemPool (pool: &mut CUmemoryPool, device: CUdevice);
+    cuMemGetDefaultMemPool (pool: &mut CUmemoryPool, location: &mut CUmemLocation, kind: u32);
     cuMemPoolCreate (pool: &mut CUmemoryPool, properties: &CUmemPoolProps);
     cuMemPoolDestroy (pool: CUmemoryPool);
     cuMemPoolSetAccess (pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize) unsafe;
@@ -122,6 +125,7 @@ calls! { cuda in CUDA:
     cuGraphNodeGetType (node: CUgraphNode, kind: &mut u32);
     cuGraphChildGraphNodeGetGraph (node: CUgraphNode, graph: &mut CUgraph);
     cuGraphMemAllocNodeGetParams (node: CUgraphNode, parameters: &mut CUDA_MEM_ALLOC_NODE_PARAMS);
+    cuGraphMemFreeNodeGetParams (node: CUgraphNode, address: &mut CUdeviceptr);
     cuDeviceGetGraphMemAttribute (device: CUdevice, attribute: u32, value: *mut c_void) unsafe;
     cuDeviceGraphMemTrim (device: CUdevice);
 }

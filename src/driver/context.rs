@@ -33,6 +33,12 @@ pub fn synchronise(context: CUcontext) -> Outcome {
     within(context, cuCtxSynchronize)
 }
 
+/// Whether setting the current context's `limit` to `value` would make the driver take memory.
+pub fn would_grow(limit: u32, value: usize) -> bool {
+    let present = || output(|present| cuCtxGetLimit(present, limit));
+    limit <= CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT && present().is_ok_and(|it| it < value)
+}
+
 pub fn is_primary_active(device: CUdevice) -> Outcome<bool> {
     output(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active)).map(|active| active != 0)
 }

@@ -42,3 +42,43 @@ pub fn peers(device: CUdevice) -> impl Iterator<Item = CUdevice> {
         *peer != device && output(|can| cuDeviceCanAccessPeer(can, *peer, device)) == Ok(1)
     })
 }
+
+const VMM_ATTRIBUTES: [u32; 3] = [
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+];
+const POOL_ATTRIBUTES: [u32; 3] = [
+    CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
+];
+
+pub fn host_vmm(device: CUdevice) -> Vec<CUmemLocation> {
+    host_locations(device, VMM_ATTRIBUTES)
+}
+
+pub fn host_pools(device: CUdevice) -> Vec<CUmemLocation> {
+    host_locations(device, POOL_ATTRIBUTES)
+}
+
+/// The host locations worth trying, given the attributes that tell of the feature at all, on a
+/// NUMA node, and on the host at large.
+fn host_locations(device: CUdevice, [feature, on_node, on_host]: [u32; 3]) -> Vec<CUmemLocation> {
+    let attribute = |attribute| self::attribute(device, attribute);
+    if attribute(feature) == Ok(0) {
+        return Vec::new();
+    }
+    // Drivers had NUMA locations before they had an attribute that says so.
+    let node = (attribute(on_node) != Ok(0)).then(|| CUmemLocation {
+        r#type: CU_MEM_LOCATION_TYPE_HOST_NUMA,
+        id: attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)
+            .unwrap_or(0)
+            .max(0),
+    });
+    let host = (attribute(on_host) == Ok(1)).then_some(CUmemLocation {
+        r#type: CU_MEM_LOCATION_TYPE_HOST,
+        id: 0,
+    });
+    node.into_iter().chain(host).collect()
+}

@@ -7,9 +7,16 @@ use super::calls::cuda::*;
 use super::stream::relaxed;
 use super::{Outcome, output};
 
-/// The device and size of each allocation node, those in child graphs too.
-pub fn allocations(graph: CUgraph) -> Vec<(CUdevice, u64)> {
-    let (mut found, mut graphs) = (Vec::new(), vec![graph]);
+/// A graph's memory nodes, those in child graphs too.
+#[derive(Default)]
+pub struct MemoryNodes {
+    /// The device, address and size of each.
+    pub allocations: Vec<(CUdevice, CUdeviceptr, u64)>,
+    pub frees: Vec<CUdeviceptr>,
+}
+
+pub fn memory_nodes(graph: CUgraph) -> MemoryNodes {
+    let (mut found, mut graphs) = (MemoryNodes::default(), vec![graph]);
     while let Some(graph) = graphs.pop() {
         for node in nodes(graph).unwrap_or_default() {
             match output(|kind| cuGraphNodeGetType(node, kind)) {
@@ -17,11 +24,18 @@ pub fn allocations(graph: CUgraph) -> Vec<(CUdevice, u64)> {
                     graphs.extend(output(|child| cuGraphChildGraphNodeGetGraph(node, child)))
                 }
                 Ok(CU_GRAPH_NODE_TYPE_MEM_ALLOC) => {
-                    let node =
-                        output(|parameters| cuGraphMemAllocNodeGetParams(node, parameters)).ok();
-                    found.extend(node.and_then(|node| {
-                        Some((node.poolProps.location.device()?, node.bytesize as u64))
+                    let node = output(|it| cuGraphMemAllocNodeGetParams(node, it)).ok();
+                    found.allocations.extend(node.and_then(|node| {
+                        Some((
+                            node.poolProps.location.device()?,
+                            node.dptr,
+                            node.bytesize as u64,
+                        ))
                     }));
+                }
+                Ok(CU_GRAPH_NODE_TYPE_MEM_FREE) => {
+                    let address = output(|it| cuGraphMemFreeNodeGetParams(node, it));
+                    found.frees.extend(address);
                 }
                 _ => {}
             }
@@ -41,7 +55,14 @@ fn nodes(graph: CUgraph) -> Outcome<Vec<CUgraphNode>> {
 }
 
 pub fn reserved(device: CUdevice) -> Outcome<u64> {
-    let attribute = CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT;
+    attribute(device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT)
+}
+
+pub fn used(device: CUdevice) -> Outcome<u64> {
+    attribute(device, CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT)
+}
+
+fn attribute(device: CUdevice, attribute: u32) -> Outcome<u64> {
     let mut bytes = 0u64;
     // SAFETY: the attribute is 64 bits wide.
     relaxed(|| unsafe {

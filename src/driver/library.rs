@@ -47,9 +47,18 @@ impl Library {
         self.or_remember(|| Handle::load(self.soname))
     }
 
+    pub fn load_from(&self, path: &CStr) -> Option<Handle> {
+        self.or_remember(|| Handle::load(path))
+    }
+
     /// Takes `object`, which the program opened by path, for the library unless one is known.
     pub fn adopt(&self, object: &Object) -> Option<Handle> {
         self.or_remember(|| Handle::loaded(object.path()))
+    }
+
+    /// Gives up the library that was found, before anything has been called in it.
+    pub fn let_go(&self) {
+        self.handle.forget().map(Handle).inspect(|it| it.close());
     }
 
     /// Whether `object` is this library, a copy of it, or the one behind WSL's thin loader.

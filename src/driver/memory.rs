@@ -7,6 +7,10 @@ use super::{Outcome, output};
 
 pub type MemoryHandle = CUmemGenericAllocationHandle;
 
+pub fn allocate(size: u64) -> Outcome<CUdeviceptr> {
+    relaxed(|| output(|pointer| cuMemAlloc_v2(pointer, size as usize)))
+}
+
 pub fn free(pointer: CUdeviceptr) -> Outcome {
     relaxed(|| cuMemFree_v2(pointer))
 }
@@ -33,7 +37,7 @@ pub fn buffer_id(pointer: CUdeviceptr) -> Outcome<u64> {
     })
 }
 
-/// What the driver would take for an array, learnt from a twin that is never backed.
+/// What the driver would take for an array, learnt from a copy of it that has no memory.
 pub fn array_size(
     shape: CUDA_ARRAY3D_DESCRIPTOR,
     levels: Option<u32>,
@@ -128,12 +132,47 @@ pub mod pool {
         relaxed(|| output(|pool| cuDeviceGetDefaultMemPool(pool, device)))
     }
 
+    /// No attribute is more than 64 bits wide, and a narrower one fills the low bits.
+    fn attribute(pool: CUmemoryPool, attribute: u32) -> Outcome<u64> {
+        let mut value = 0u64;
+        // SAFETY: see above.
+        relaxed(|| unsafe { cuMemPoolGetAttribute(pool, attribute, (&raw mut value).cast()) })?;
+        Ok(value)
+    }
+
     pub fn reserved(pool: CUmemoryPool) -> Outcome<u64> {
-        let attribute = CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
-        let mut bytes = 0u64;
-        // SAFETY: the attribute is 64 bits wide.
-        relaxed(|| unsafe { cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) })?;
-        Ok(bytes)
+        attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+    }
+
+    /// What a pool that nobody created is like. Where the driver does not say, it is compared with
+    /// each device's default pools.
+    pub fn properties(pool: CUmemoryPool) -> Option<CUmemPoolProps> {
+        let like = |kind, location| CUmemPoolProps {
+            allocType: kind,
+            location,
+            ..<_>::default()
+        };
+        let told = || {
+            let read = |which| attribute(pool, which).ok().map(|value| value as u32);
+            let location = CUmemLocation {
+                r#type: read(CU_MEMPOOL_ATTR_LOCATION_TYPE)?,
+                id: read(CU_MEMPOOL_ATTR_LOCATION_ID)? as i32,
+            };
+            Some(CUmemPoolProps {
+                handleTypes: read(CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES)?,
+                ..like(read(CU_MEMPOOL_ATTR_ALLOCATION_TYPE)?, location)
+            })
+        };
+        let default_on = |device| {
+            let (mut location, managed) =
+                (CUmemLocation::on(device), CU_MEM_ALLOCATION_TYPE_MANAGED);
+            if default_of(device) == Ok(pool) {
+                return Some(like(CU_MEM_ALLOCATION_TYPE_PINNED, location));
+            }
+            let found = relaxed(|| output(|it| cuMemGetDefaultMemPool(it, &mut location, managed)));
+            (found == Ok(pool)).then(|| like(managed, location))
+        };
+        told().or_else(|| crate::driver::device::all().find_map(default_on))
     }
 
     /// Gives back what is idle now, and waits for nothing.

@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 
+use vramcap_core::overhead::Processes;
 use vramcap_core::per_device::{Identity, uuid_digits};
 
 use super::abi::*;
@@ -94,8 +95,8 @@ impl Device {
         self.memory().map(|memory| memory.free)
     }
 
-    /// What the process with our PID holds. In a container that may be someone else.
-    pub fn held_by_our_pid(self) -> Option<u64> {
+    /// Each process's PID and what it holds. In a container the PIDs may be the host's.
+    pub fn processes(self) -> Option<Processes> {
         let mut room = 64;
         // The list can grow between two calls.
         for _ in 0..4 {
@@ -108,14 +109,8 @@ impl Device {
                 Err(NVML_ERROR_INSUFFICIENT_SIZE) => room = count.min(1 << 16) * 2,
                 result => {
                     result.ok()?;
-                    let pid = std::process::id();
-                    let mut listed = processes
-                        .iter()
-                        .take(count as usize)
-                        .filter(|process| process.pid == pid);
-                    // Two entries are two PID namespaces, and there is no telling which is ours.
-                    let ours = listed.next().filter(|_| listed.next().is_none())?;
-                    return Some(ours.usedGpuMemory).filter(|bytes| (1..u64::MAX).contains(bytes));
+                    let listed = processes.iter().take(count as usize);
+                    return Some(listed.map(|it| (it.pid, it.usedGpuMemory)).collect());
                 }
             }
         }

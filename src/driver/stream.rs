@@ -24,6 +24,12 @@ pub fn is_capturing(stream: CUstream) -> bool {
     }
 }
 
+/// Whether this very stream is in a capture.
+pub fn is_captured(stream: CUstream) -> bool {
+    output(|status| cuStreamIsCapturing(stream, status))
+        .is_ok_and(|it| it != CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
 pub fn is_capture_error(code: CUresult) -> bool {
     (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).contains(&code)
 }

@@ -1,24 +1,29 @@
 //! An address that is looked up once, with no lock: a hook may be entered under the loader's lock,
-//! which a thread that held ours could be waiting for.
+//! which a thread that held ours could be waiting for. Unlike a `once_cell`, it can be forgotten.
 
-use std::num::NonZeroUsize;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
-use once_cell::race::OnceNonZeroUsize;
-
-pub struct Address(OnceNonZeroUsize);
+pub struct Address(AtomicUsize);
 
 impl Address {
     pub const fn new() -> Self {
-        Self(OnceNonZeroUsize::new())
+        Self(AtomicUsize::new(0))
     }
 
     pub fn get(&self) -> Option<usize> {
-        self.0.get().map(NonZeroUsize::get)
+        Some(self.0.load(SeqCst)).filter(|address| *address != 0)
     }
 
     /// Racing threads may each call `find`, and all get the first answer. A failure is not kept.
     pub fn get_or_find(&self, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
-        let find = || find().and_then(NonZeroUsize::new).ok_or(());
-        self.0.get_or_try_init(find).ok().map(NonZeroUsize::get)
+        self.get().or_else(|| {
+            let _ = self.0.compare_exchange(0, find()?, SeqCst, SeqCst);
+            self.get()
+        })
+    }
+
+    pub fn forget(&self) -> Option<usize> {
+        Some(self.0.swap(0, SeqCst)).filter(|address| *address != 0)
     }
 }

@@ -15,8 +15,8 @@ use super::address::Address;
 use super::elf::{self, Object};
 use super::loader::Handle;
 
-/// Libraries that only pass a request on: the runtime, the driver, PyTorch's allocator, and ctypes.
-const CONDUITS: [&[u8]; 4] = [b"libcudart", b"libcuda.so", b"libc10", b"libffi"];
+/// Libraries that only pass a request on.
+const CUDA: [&[u8]; 2] = [b"libcudart", b"libcuda.so"];
 const MAX_FRAMES: usize = 48;
 /// A larger step means that the unwind tables led off the stack.
 const MAX_FRAME_BYTES: usize = 1 << 20;
@@ -57,10 +57,10 @@ struct Step {
     base_slot: Option<isize>,
 }
 
-/// Gives `name` the file name of the first caller that is neither us nor a conduit. It is empty
-/// for the main program.
+/// Gives `name` the file name of the first caller that is not us, CUDA or one of `conduits`. It is
+/// empty for the main program.
 #[inline(never)]
-pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
+pub fn library<T>(conduits: &[&[u8]], name: impl FnOnce(&[u8]) -> T) -> Option<T> {
     type FindObject = unsafe extern "C" fn(usize, *mut Found) -> c_int;
     // SAFETY: the cell holds glibc's `_dl_find_object`.
     let find_object = unsafe { transmute::<usize, FindObject>(FIND_OBJECT.get()?) };
@@ -82,7 +82,7 @@ pub fn library<T>(name: impl FnOnce(&[u8]) -> T) -> Option<T> {
             (found.object as *const Object).as_ref()?
         };
         let file = elf::file_name(object.path());
-        if !object.is_ours() && !CONDUITS.iter().any(|conduit| file.starts_with(conduit)) {
+        if !object.is_ours() && !CUDA.iter().chain(conduits).any(|it| file.starts_with(it)) {
             return Some(name(file));
         }
         frame = frame.caller(Step::at(frame.address, &found)?)?;

@@ -46,22 +46,20 @@ impl Drop for Unlock {
 /// # Safety
 /// Only one type may implement it: they would share a pointer.
 pub unsafe trait ProcessState: Sync + Sized + 'static {
-    /// Must not call the loader or the driver.
-    fn make() -> Self;
-
     fn existing() -> Option<&'static Self> {
         // SAFETY: the pointer is null, or a leaked box of the only implementor.
         unsafe { STATE.load(Acquire).cast::<Self>().as_ref() }
     }
 
-    fn get_or_make() -> &'static Self {
+    /// `make` must not call the loader or the driver.
+    fn get_or_make(make: impl FnOnce() -> Self) -> &'static Self {
         static WATCHING: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
         // SAFETY: only pthread_once touches the word. Unlike std's `Once`, it survives a fork.
         unsafe { libc::pthread_once(WATCHING.as_ptr(), watch_forks) };
         lock();
         let _unlock = Unlock;
         Self::existing().unwrap_or_else(|| {
-            let state = Box::leak(Box::new(Self::make()));
+            let state = Box::leak(Box::new(make()));
             STATE.store((&raw mut *state).cast(), Release);
             state
         })

@@ -13,6 +13,8 @@ use vramcap_core::os;
 use vramcap_core::settings::{LogLevel, Settings};
 use vramcap_core::text::printable;
 
+use super::startup;
+
 pub fn start(settings: &Settings) {
     let level = match settings.log {
         LogLevel::Off => LevelFilter::OFF,
@@ -31,7 +33,9 @@ pub fn start(settings: &Settings) {
 
 /// Says something on stderr whatever the settings, which may be what is wrong.
 pub fn say(message: impl fmt::Display) {
-    write_line(libc::STDERR_FILENO, &format!("vramcap: {message}"));
+    if startup::has_stderr() {
+        write_line(libc::STDERR_FILENO, &format!("vramcap: {message}"));
+    }
 }
 
 fn write_line(descriptor: RawFd, text: &str) {
@@ -44,12 +48,12 @@ fn write_line(descriptor: RawFd, text: &str) {
         events: libc::POLLOUT,
         revents: 0,
     };
-    // SAFETY: every pointer is valid for the length given, and zeroes are a valid `stat`.
+    let is_too_long = startup::status(descriptor).is_some_and(|file| {
+        file.st_mode & libc::S_IFMT == libc::S_IFREG
+            && file.st_size as u64 + line.len() as u64 > os::file_size_limit()
+    });
+    // SAFETY: both pointers are valid for the length given.
     unsafe {
-        let mut file: libc::stat = std::mem::zeroed();
-        libc::fstat(descriptor, &mut file);
-        let is_too_long = file.st_mode & libc::S_IFMT == libc::S_IFREG
-            && file.st_size as u64 + line.len() as u64 > os::file_size_limit();
         if !is_too_long && libc::poll(&mut poll, 1, 0) == 1 && poll.revents == libc::POLLOUT {
             libc::write(descriptor, line.as_ptr().cast(), line.len());
         }

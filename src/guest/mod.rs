@@ -7,3 +7,5 @@ pub mod lifetime;
 pub mod loader;
 pub mod log;
 mod sanitizer;
+pub mod startup;
+pub mod thread;

@@ -1,7 +1,12 @@
 //! Contexts, and what is loaded into them.
 
+use std::ffi::c_char;
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
 use super::Call;
-use super::arguments::Out;
+use super::arguments::{In, Out};
 use super::state::{after, if_started, started_process};
 use crate::driver::abi::*;
 use crate::driver::{Outcome, context};
@@ -51,10 +56,14 @@ pub(super) fn let_go(call: impl Call, device: CUdevice, is_reset: bool) -> Outco
 }
 
 pub(super) fn load(call: impl Call, module: Out<usize>) -> Outcome {
-    if_started(call, |it| {
-        it.lifecycle
-            .load(|| call().map(|()| module.read() as usize))
-    })
+    let load = || call().map(|()| module.read() as usize);
+    if_started(call, |it| it.lifecycle.load(!module.is_null(), load))
+}
+
+/// A call that loads what it names, if lazy loading has not done so yet.
+pub(super) fn use_code(call: impl Call, code: usize, name: Option<In<c_char>>) -> Outcome {
+    let name = FxBuildHasher.hash_one(name.as_ref().and_then(In::text));
+    if_started(call, |it| it.lifecycle.use_code(code, name, call))
 }
 
 pub(super) fn unload(call: impl Call, module: usize) -> Outcome {
@@ -62,9 +71,9 @@ pub(super) fn unload(call: impl Call, module: usize) -> Outcome {
 }
 
 /// A context's stacks and heap are on record under its own handle.
-pub(super) fn set_limit(call: impl Call) -> Outcome {
+pub(super) fn set_limit(call: impl Call, limit: u32, value: usize) -> Outcome {
+    let set = || call().map(|()| context::current().unwrap_or(0));
     if_started(call, |it| {
-        it.lifecycle
-            .load(|| call().map(|()| context::current().unwrap_or(0)))
+        it.lifecycle.load(context::would_grow(limit, value), set)
     })
 }

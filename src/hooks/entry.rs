@@ -11,6 +11,7 @@ use crate::driver::abi::{CUDA_ERROR_UNKNOWN, CUresult};
 use crate::driver::{Library, Outcome};
 use crate::guest::address::Address;
 use crate::guest::loader::{Handle, keep_loaded};
+use crate::guest::thread;
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -25,7 +26,7 @@ pub fn is_inside_hook() -> bool {
 pub fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
     INSIDE.with(|inside| {
         let was_inside = inside.replace(true);
-        let result = catch_unwind(AssertUnwindSafe(work));
+        let result = thread::borrow(|| catch_unwind(AssertUnwindSafe(work)));
         inside.set(was_inside);
         result.ok()
     })
@@ -109,6 +110,14 @@ impl Hook {
             hook.next
                 .get_or_find(|| preload.inspect(keep_loaded).or(real));
             hook.is_resolved.store(true, Release);
+        }
+    }
+
+    pub fn forget(library: &'static Library) {
+        for hook in Self::of(library) {
+            hook.is_resolved.store(false, Release);
+            hook.real.forget();
+            hook.next.forget();
         }
     }
 

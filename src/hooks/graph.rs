@@ -1,19 +1,24 @@
 //! Graphs, and the captures that make them.
 
+use std::cell::Cell;
+
 use super::Call;
 use super::arguments::Out;
-use super::state::{existing_process, if_started, started_process};
+use super::state::{after, if_started, started_process};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 
+/// An executable graph takes some memory of its own, as a module does.
 pub(super) fn instantiate(
     call: impl Call,
     executable: Out<CUgraphExec>,
     graph: CUgraph,
+    upload_in: Option<CUstream>,
 ) -> Outcome {
-    started_process()?
-        .graphs
-        .instantiate(graph, false, || call().map(|()| executable.read() as usize))
+    let process = started_process()?;
+    let make = || call().map(|()| executable.read() as usize);
+    let make = || process.graphs.instantiate(graph, upload_in, make);
+    process.lifecycle.load_graph(!executable.is_null(), make)
 }
 
 pub(super) fn instantiate_with(
@@ -26,11 +31,17 @@ pub(super) fn instantiate_with(
         return call();
     };
     let uploads = given.flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD != 0;
-    let reached_driver = std::cell::Cell::new(false);
-    let result = started_process()?.graphs.instantiate(graph, uploads, || {
+    let reached_driver = &Cell::new(false);
+    let call = move || {
         reached_driver.set(true);
-        call().map(|()| executable.read() as usize)
-    });
+        call()
+    };
+    let result = instantiate(
+        call,
+        executable,
+        graph,
+        uploads.then_some(given.hUploadStream),
+    );
     if !reached_driver.get() {
         parameters.set(CUDA_GRAPH_INSTANTIATE_PARAMS {
             hErrNode_out: 0,
@@ -41,34 +52,41 @@ pub(super) fn instantiate_with(
     result
 }
 
-pub(super) fn launch(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |it| it.graphs.launch(executable, call))
+pub(super) fn update(call: impl Call, executable: CUgraphExec, graph: CUgraph) -> Outcome {
+    let update = || call().map(|()| executable);
+    if_started(call, |it| {
+        it.graphs.instantiate(graph, None, update).map(drop)
+    })
+}
+
+pub(super) fn launch(
+    call: impl Call,
+    executable: CUgraphExec,
+    stream: CUstream,
+    only_uploads: bool,
+) -> Outcome {
+    if_started(call, |it| {
+        it.graphs.launch(executable, stream, only_uploads, call)
+    })
 }
 
 pub(super) fn destroy(call: impl Call, executable: CUgraphExec) -> Outcome {
-    if_started(call, |it| it.graphs.destroy(executable, call))
+    if_started(call, |it| {
+        it.graphs
+            .destroy(executable, call)
+            .inspect(|()| it.lifecycle.unloaded(executable))
+    })
 }
 
 pub(super) fn trim(call: impl Call, device: CUdevice) -> Outcome {
     if_started(call, |it| it.graphs.trim_by(device, call))
 }
 
-/// Freeing a spilled block waits for its context, which would break a capture.
-pub(super) fn begin_capture(call: impl Call) -> Outcome {
-    if_started(call, |it| {
-        it.spill.blocks.capture_began();
-        call().inspect_err(|_| it.spill.blocks.capture_ended())
-    })
+/// Begins or ends one. Freeing a spilled block waits for its context, which would break a capture.
+pub(super) fn capture(call: impl Call, stream: CUstream) -> Outcome {
+    if_started(call, |it| it.spill.blocks.change_capture(stream, call))
 }
 
-pub(super) fn end_capture(call: impl Call) -> Outcome {
-    let result = call();
-    // Of the capture errors, only being on the wrong thread leaves the capture going.
-    if result.err().is_none_or(|code| {
-        (CUDA_ERROR_STREAM_CAPTURE_INVALIDATED..CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
-            .contains(&code)
-    }) {
-        existing_process().inspect(|it| it.spill.blocks.capture_ended());
-    }
-    result
+pub(super) fn destroy_stream(call: impl Call, stream: CUstream) -> Outcome {
+    after(call, |it| it.spill.blocks.stream_destroyed(stream))
 }

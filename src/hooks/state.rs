@@ -2,35 +2,39 @@
 
 use tracing::error;
 use vramcap_core::report::Report;
+use vramcap_core::settings::{Policy, Settings, SettingsError};
 
 use super::Call;
 use super::entry::guarded;
 use crate::driver::Outcome;
-use crate::driver::abi::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_INITIALIZED};
+use crate::driver::abi::{
+    CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_OUT_OF_MEMORY,
+};
 use crate::guest::lifetime::{self, ProcessState};
-use crate::guest::{caller, log};
+use crate::guest::{caller, log, startup};
 use crate::policy::Process;
 
 struct Started(Result<Process, String>);
 
 // SAFETY: nothing else implements the trait.
-unsafe impl ProcessState for Started {
-    fn make() -> Self {
-        let started = Process::start();
-        match &started {
-            Ok(process) if process.settings.report.is_some() => lifetime::at_exit(write_report),
-            Ok(_) => {}
-            Err(cause) => log::say(cause),
-        }
-        Self(started)
+unsafe impl ProcessState for Started {}
+
+fn start(settings: Result<(Settings, Policy), SettingsError>) -> Started {
+    let started = settings.map_err(|error| error.to_string());
+    let started = started.and_then(|(settings, policy)| Process::start(settings, policy));
+    match &started {
+        Ok(process) if process.settings.report.is_some() => lifetime::at_exit(write_report),
+        Ok(_) => {}
+        Err(cause) => log::say(cause),
     }
+    Started(started)
 }
 
-/// Writes the ledger as it stands. An enclosing `vramcap run` has the last word.
 extern "C" fn write_report() {
     let write = |process: &Process| {
         if let Some(path) = &process.settings.report
-            && let Err(cause) = Report::of(process.ledger).and_then(|report| report.write(path))
+            && let Err(cause) =
+                Report::of(process.member.ledger()).and_then(|report| report.write(path))
         {
             error!("cannot write the report to {path:?}: {cause}");
         }
@@ -44,9 +48,15 @@ extern "C" fn write_report() {
 pub fn process() -> Result<&'static Process, &'static str> {
     let started = Started::existing().unwrap_or_else(|| {
         caller::prepare();
-        Started::get_or_make()
+        let settings = Settings::load_over(&[], startup::variables());
+        let settings = settings.and_then(|settings| Ok((settings, Policy::load()?)));
+        Started::get_or_make(|| start(settings))
     });
     started.0.as_ref().map_err(String::as_str)
+}
+
+pub fn has_started() -> bool {
+    Started::existing().is_some()
 }
 
 /// For calls that may take memory, which fail closed.
@@ -73,13 +83,10 @@ pub(super) fn after(call: impl Call, tell: impl FnOnce(&'static Process)) -> Out
 }
 
 pub(super) fn init(call: impl Call) -> Outcome {
-    let is_first = Started::existing().is_none();
     let process = process().map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
     call()?;
-    if is_first {
-        process
-            .cards
-            .warn_of_unknown_devices(&process.settings.budget);
-    }
-    Ok(())
+    process
+        .cuda_started()
+        .inspect_err(|cause| log::say(cause))
+        .map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
 }

@@ -142,38 +142,48 @@ hooks! {
 
         // Graphs
         cuGraphInstantiate since 10000 (executable: *mut CUgraphExec, source: CUgraph, failed: *mut CUgraphNode, log: *mut c_char, log_size: usize)
-            => graph::instantiate(executable, source);
+            => graph::instantiate(executable, source, None);
         cuGraphInstantiate_v2 since 11000 (executable: *mut CUgraphExec, source: CUgraph, failed: *mut CUgraphNode, log: *mut c_char, log_size: usize)
-            => graph::instantiate(executable, source);
+            => graph::instantiate(executable, source, None);
         cuGraphInstantiateWithFlags since 11040 (executable: *mut CUgraphExec, source: CUgraph, flags: u64)
-            => graph::instantiate(executable, source);
+            => graph::instantiate(executable, source, None);
         cuGraphInstantiateWithParams since 12000 (executable: *mut CUgraphExec, source: CUgraph, parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS)
             => graph::instantiate_with(executable, source, parameters);
         cuGraphInstantiateWithParams_ptsz since 12000 (executable: *mut CUgraphExec, source: CUgraph, parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS)
             => graph::instantiate_with(executable, source, parameters);
         cuGraphUpload since 11010 (executable: CUgraphExec, stream: CUstream)
-            => graph::launch(executable);
+            => graph::launch(executable, stream, true);
         cuGraphUpload_ptsz since 11010 (executable: CUgraphExec, stream: CUstream)
-            => graph::launch(executable);
+            => graph::launch(executable, per_thread(stream), true);
         cuGraphLaunch since 10000 (executable: CUgraphExec, stream: CUstream)
-            => graph::launch(executable);
+            => graph::launch(executable, stream, false);
         cuGraphLaunch_ptsz since 10000 (executable: CUgraphExec, stream: CUstream)
-            => graph::launch(executable);
+            => graph::launch(executable, per_thread(stream), false);
+        cuGraphExecUpdate since 10020 (executable: CUgraphExec, source: CUgraph, failed: *mut CUgraphNode, result: *mut u32)
+            => graph::update(executable, source);
+        cuGraphExecUpdate_v2 since 12000 (executable: CUgraphExec, source: CUgraph, result: *mut c_void)
+            => graph::update(executable, source);
         cuGraphExecDestroy since 10000 (executable: CUgraphExec) => graph::destroy(executable);
         cuDeviceGraphMemTrim since 11040 (device: CUdevice) => graph::trim(device);
-        cuStreamBeginCapture since 10000 (stream: CUstream) => graph::begin_capture();
-        cuStreamBeginCapture_ptsz since 10000 (stream: CUstream) => graph::begin_capture();
-        cuStreamBeginCapture_v2 since 10010 (stream: CUstream, mode: u32) => graph::begin_capture();
+        cuStreamBeginCapture since 10000 (stream: CUstream) => graph::capture(stream);
+        cuStreamBeginCapture_ptsz since 10000 (stream: CUstream) => graph::capture(per_thread(stream));
+        cuStreamBeginCapture_v2 since 10010 (stream: CUstream, mode: u32) => graph::capture(stream);
         cuStreamBeginCapture_v2_ptsz since 10010 (stream: CUstream, mode: u32)
-            => graph::begin_capture();
+            => graph::capture(per_thread(stream));
         cuStreamBeginCaptureToGraph since 12030 (stream: CUstream, target: CUgraph, after: *const CUgraphNode, edges: *const c_void, count: usize, mode: u32)
-            => graph::begin_capture();
+            => graph::capture(stream);
         cuStreamBeginCaptureToGraph_ptsz since 12030 (stream: CUstream, target: CUgraph, after: *const CUgraphNode, edges: *const c_void, count: usize, mode: u32)
-            => graph::begin_capture();
+            => graph::capture(per_thread(stream));
+        cuStreamBeginRecaptureToGraph since 13030 (stream: CUstream, mode: u32, target: CUgraph, callback: *mut c_void, data: *mut c_void)
+            => graph::capture(stream);
+        cuStreamBeginRecaptureToGraph_ptsz since 13030 (stream: CUstream, mode: u32, target: CUgraph, callback: *mut c_void, data: *mut c_void)
+            => graph::capture(per_thread(stream));
+        cuStreamDestroy since 2000 (stream: CUstream) => graph::destroy_stream(stream);
+        cuStreamDestroy_v2 since 4000 (stream: CUstream) => graph::destroy_stream(stream);
         cuStreamEndCapture since 10000 (stream: CUstream, captured: *mut CUgraph)
-            => graph::end_capture();
+            => graph::capture(stream);
         cuStreamEndCapture_ptsz since 10000 (stream: CUstream, captured: *mut CUgraph)
-            => graph::end_capture();
+            => graph::capture(per_thread(stream));
 
         // Contexts and modules
         cuCtxCreate since 2000 (handle: *mut CUcontext, flags: u32, device: CUdevice)
@@ -206,7 +216,7 @@ hooks! {
             => context::let_go(device, false);
         cuDevicePrimaryCtxReset since 7000 (device: CUdevice) => context::let_go(device, true);
         cuDevicePrimaryCtxReset_v2 since 11000 (device: CUdevice) => context::let_go(device, true);
-        cuCtxSetLimit since 3010 (limit: u32, value: usize) => context::set_limit();
+        cuCtxSetLimit since 3010 (limit: u32, value: usize) => context::set_limit(limit, value);
         cuModuleLoad since 2000 (module: *mut CUmodule, path: *const c_char)
             => context::load(module);
         cuModuleLoadData since 2000 (module: *mut CUmodule, image: *const c_void)
@@ -219,6 +229,21 @@ hooks! {
             => context::load(module);
         cuLibraryLoadFromFile since 12000 (module: *mut CUlibrary, path: *const c_char, jit_options: *mut u32, jit_values: *mut usize, jit_count: u32, options: *mut u32, values: *mut usize, count: u32)
             => context::load(module);
+        cuModuleGetFunction since 2000 (function: *mut CUfunction, module: CUmodule, name: *const c_char)
+            => context::use_code(module, Some(name));
+        cuModuleGetGlobal since 2000 (address: *mut CUdeviceptr_v1, size: *mut u32, module: CUmodule, name: *const c_char)
+            => context::use_code(module, Some(name));
+        cuModuleGetGlobal_v2 since 3020 (address: *mut CUdeviceptr, size: *mut usize, module: CUmodule, name: *const c_char)
+            => context::use_code(module, Some(name));
+        cuLibraryGetModule since 12000 (module: *mut CUmodule, library: CUlibrary)
+            => context::use_code(library, None);
+        cuLibraryGetGlobal since 12000 (address: *mut CUdeviceptr, size: *mut usize, library: CUlibrary, name: *const c_char)
+            => context::use_code(library, Some(name));
+        cuLibraryGetManaged since 12000 (address: *mut CUdeviceptr, size: *mut usize, library: CUlibrary, name: *const c_char)
+            => context::use_code(library, Some(name));
+        cuKernelGetFunction since 12000 (function: *mut CUfunction, kernel: CUkernel)
+            => context::use_code(kernel, None);
+        cuFuncLoad since 12040 (function: CUfunction) => context::use_code(function, None);
         cuModuleUnload since 2000 (module: CUmodule) => context::unload(module);
         cuLibraryUnload since 12000 (module: CUlibrary) => context::unload(module);
 

@@ -8,6 +8,15 @@ use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::MemoryHandle;
 
+/// A spilled plain block is made of handles, but must answer as the block that it stands for: NCCL
+/// tells the two apart by whether it can retain one.
+fn refuse_if_plain(address: CUdeviceptr) -> Outcome {
+    match existing_process().and_then(|it| it.spill.range(address)?.context) {
+        Some(_) => Err(CUDA_ERROR_INVALID_VALUE),
+        None => Ok(()),
+    }
+}
+
 pub(super) fn reserve_addresses(call: impl Call, size: usize) -> Outcome {
     after(call, |it| {
         it.memory.segments.addresses_reserved(size as u64)
@@ -30,10 +39,14 @@ pub(super) fn create(
 }
 
 pub(super) fn release(call: impl Call, handle: MemoryHandle) -> Outcome {
-    if_started(call, |it| it.memory.vmm.release(handle, call))
+    if_started(call, |it| {
+        it.memory.segments.released();
+        it.memory.vmm.release(handle, call)
+    })
 }
 
 pub(super) fn retain(call: impl Call, handle: Out<MemoryHandle>, address: usize) -> Outcome {
+    refuse_if_plain(address as u64)?;
     let Some(process) = existing_process().filter(|_| !handle.is_null()) else {
         return call();
     };
@@ -52,7 +65,7 @@ pub(super) fn map(
     handle: MemoryHandle,
 ) -> Outcome {
     if_started(call, |it| {
-        it.memory.segments.mapped();
+        it.requests.mapping_began();
         it.memory
             .vmm
             .map(address, size as u64, offset as u64, handle, call)
@@ -60,6 +73,7 @@ pub(super) fn map(
 }
 
 pub(super) fn unmap(call: impl Call, address: CUdeviceptr, size: usize) -> Outcome {
+    refuse_if_plain(address)?;
     if_started(call, |it| it.memory.vmm.unmap(address, size as u64, call))
 }
 
@@ -70,6 +84,7 @@ pub(super) fn set_access(
     access: In<CUmemAccessDesc>,
     count: usize,
 ) -> Outcome {
+    refuse_if_plain(address)?;
     call().or_else(|code| {
         // A count beyond any number of devices is what the driver objected to.
         let process = existing_process().filter(|_| count <= 1024).ok_or(code)?;

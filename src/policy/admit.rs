@@ -6,14 +6,18 @@
 use std::sync::OnceLock;
 
 use vramcap_core::budget::Limits;
-use vramcap_core::ledger::{Ceilings, NameId, Reservation};
+use vramcap_core::ledger::{Ceilings, Kind, NameId, Reservation};
+use vramcap_core::size::MIB;
 
 use super::attribution::Attribution;
 use super::device::{Card, Contexts};
 use super::limits::Budgets;
-use super::refusals::{Denial, Refusals};
+use super::refusals::{Denial, Refusals, Wanted};
 use crate::driver::Outcome;
 use crate::driver::abi::CUDA_ERROR_OUT_OF_MEMORY;
+
+/// With spill on, this much is kept for what the driver takes by itself, which cannot spill.
+pub const DRIVER_MARGIN: u64 = 256 * MIB;
 
 pub trait Reclaim: Sync {
     /// The card's use is about to grow by `bytes`: a chance to correct stale charges first.
@@ -38,29 +42,28 @@ pub struct Request {
     admission: &'static Admission,
     pub card: &'static Card,
     pub size: u64,
+    pub kind: Kind,
+    /// What earlier pieces of the same request have been granted.
+    pub granted: u64,
     /// This process's own limits when the request came.
     pub limits: Limits,
     pub ceilings: Ceilings,
+    /// What it must leave really free.
+    pub margin: u64,
 }
 
 impl Admission {
-    pub fn request(&'static self, card: &'static Card, size: u64) -> Request {
-        let (group, limits) = self.budgets.group_and_own(card);
-        // With spill on, a driver that grants more than the card has must not get the chance.
-        let ceilings = if limits.is_capped() || limits.spill > 0 {
-            Ceilings {
-                group: group.ceiling(),
-                own: limits.ceiling(),
-            }
-        } else {
-            Ceilings::NONE
-        };
+    pub fn request(&'static self, card: &'static Card, size: u64, kind: Kind) -> Request {
+        let (limits, ceilings) = self.budgets.enforced(card);
         Request {
             admission: self,
             card,
             size,
+            kind,
+            granted: 0,
             limits,
             ceilings,
+            margin: limits.headroom,
         }
     }
 }
@@ -76,7 +79,7 @@ impl Request {
         reclaim.before_growth(card, bytes);
         let reserved = self.reserve(bytes).or_else(|| {
             reclaim.give_back_idle(card);
-            self.if_really_free(card.account.reserve_again(cost(), self.ceilings)?)
+            self.if_really_free(card.account.reserve_again(cost(), &self.ceilings)?)
         });
         let reserved = reserved.ok_or(Denial::Ours)?;
         // A process that only watches must not change what happens.
@@ -88,12 +91,47 @@ impl Request {
         Ok((made.map_err(Denial::Drivers)?, reserved))
     }
 
+    /// The same request under other bounds.
+    pub fn within(&self, ceilings: Ceilings, margin: u64) -> Self {
+        Self {
+            ceilings,
+            margin,
+            ..*self
+        }
+    }
+
+    /// For what the driver takes by itself: `cost` if that is known, and else any room at all.
+    pub fn admit_overhead(&self, cost: Option<u64>) -> Outcome<Reservation<'static>> {
+        // Spill fills the card to its ceiling, and is no reason to fail a load.
+        let allowance = if self.limits.spill > 0 {
+            DRIVER_MARGIN
+        } else {
+            0
+        };
+        let margin = if cost.is_some() && allowance == 0 {
+            self.margin
+        } else {
+            0
+        };
+        let request = self.within(self.ceilings.raised_by(allowance), margin);
+        let placed = request.place(|| cost.unwrap_or(1), || Ok(()));
+        let ((), mut reserved) = placed.or_else(|denial| self.answer(Err(denial)))?;
+        if cost.is_none() {
+            reserved.resize(0);
+        }
+        Ok(reserved)
+    }
+
     /// Records how the request ended, and gives the program's answer.
     pub fn answer<T>(&self, ending: Result<T, Denial>) -> Outcome<T> {
         let refusals = self.admission.refusals;
+        let wanted = Wanted {
+            granted: self.granted,
+            ..Wanted::of(self.size, Some(self.kind))
+        };
         ending
             .inspect(|_| refusals.granted(self.size, false))
-            .map_err(|denial| refusals.refuse(self.card, self.size, denial))
+            .map_err(|denial| refusals.refuse(self.card, wanted, denial))
     }
 
     /// The library to name as the holder of `bytes` that this request takes.
@@ -107,25 +145,29 @@ impl Request {
 
     /// Sets `bytes` aside if they fit as things stand.
     pub fn reserve(&self, bytes: u64) -> Option<Reservation<'static>> {
-        self.if_really_free(self.card.account.reserve(bytes, self.ceilings)?)
+        self.if_really_free(self.card.account.reserve(bytes, &self.ceilings)?)
     }
 
     fn if_really_free(&self, reserved: Reservation<'static>) -> Option<Reservation<'static>> {
-        if reserved.bytes() == 0 || (self.limits.headroom == 0 && self.limits.spill == 0) {
-            return Some(reserved);
-        }
-        reserved.if_it_leaves(self.limits.headroom, || self.real_free())
+        let standing = |claimed| self.card.account.standing(&self.ceilings, claimed);
+        let promised = match standing(reserved.bytes()) {
+            _ if reserved.bytes() == 0 => return Some(reserved),
+            None if self.margin == 0 => return Some(reserved),
+            Some(before) if reserved.bytes() <= before.reserved => return Some(reserved),
+            _ => standing(0).map_or(0, |after| after.unspent),
+        };
+        reserved.if_it_leaves(self.margin.saturating_add(promised), || self.real_free())
     }
 
     /// Whether use is more than `allowance` past what may be used, even with all that is idle gone.
     pub fn is_past(&self, allowance: u64) -> bool {
-        let least_free = self.limits.headroom.saturating_sub(allowance);
+        let least_free = self.margin.saturating_sub(allowance);
         let is_past = || {
-            self.card.account.is_above(self.ceilings, allowance)
+            self.card.account.is_above(&self.ceilings, allowance)
                 || (least_free > 0 && self.real_free().is_some_and(|free| free < least_free))
         };
         is_past() && {
-            self.card.ledger.sweep();
+            self.card.account.sweep();
             self.admission.reclaim.wait().give_back_idle(self.card);
             is_past()
         }

@@ -2,22 +2,25 @@
 
 use std::sync::Mutex;
 
-use vramcap_core::ledger::{Ledger, NameId};
+use vramcap_core::ledger::{Member, NameId};
 use vramcap_core::size::MIB;
 
 use super::base::lock;
 use crate::guest::caller;
 
+/// They only pass a request on: PyTorch's allocator, and ctypes.
+const CONDUITS: [&[u8]; 2] = [b"libc10", b"libffi"];
+
 pub struct Attribution {
-    ledger: &'static Ledger,
+    member: &'static Member,
     program: String,
-    phase: Mutex<NameId>,
+    phase: Mutex<Option<String>>,
 }
 
 impl Attribution {
-    pub fn new(ledger: &'static Ledger, program: String) -> Self {
+    pub fn new(member: &'static Member, program: String) -> Self {
         Self {
-            ledger,
+            member,
             program,
             phase: Mutex::default(),
         }
@@ -34,24 +37,23 @@ impl Attribution {
 
     /// The library that made this call, if a report will want to know.
     pub fn caller(&self) -> NameId {
-        if !self.ledger.is_reporting() {
+        if !self.member.is_reporting() {
             return NameId::UNKNOWN;
         }
         let intern = |file: &[u8]| match file {
-            [] => self.ledger.intern(&self.program),
-            file => self.ledger.intern(&String::from_utf8_lossy(file)),
+            [] => self.member.ledger().intern(&self.program),
+            file => self.member.ledger().intern(&String::from_utf8_lossy(file)),
         };
-        caller::library(intern).unwrap_or_default()
+        caller::library(&CONDUITS, intern).unwrap_or_default()
     }
 
     /// Begins a phase, or with no name ends one.
     pub fn mark_phase(&self, name: Option<&str>) {
-        let phase = name.map_or(NameId::UNKNOWN, |name| self.ledger.intern(name));
-        *lock(&self.phase) = phase;
-        self.ledger.mark_phase(phase);
+        *lock(&self.phase) = name.map(str::to_owned);
+        self.member.mark_phase(name);
     }
 
-    pub fn phase(&self) -> NameId {
-        *lock(&self.phase)
+    pub fn phase(&self) -> Option<String> {
+        lock(&self.phase).clone()
     }
 }

@@ -1,21 +1,33 @@
 //! The start and end of contexts and modules, and all that ends with a context.
 
-use super::device::{Card, Cards, Context, Contexts, Origin};
+use std::sync::Mutex;
+
+use rustc_hash::FxHashSet;
+use vramcap_core::ledger::Kind;
+
+use super::admit::Admission;
+use super::base::lock;
+use super::device::{Card, Cards, Context, ContextId, Contexts, Origin};
+use super::limits::Budgets;
 use super::memory::Memory;
 use super::overhead::Overhead;
-use super::refusals::{Denial, Refusals};
+use super::refusals::Denial;
 use super::spill::SpilledBlocks;
 use super::unsettled;
+use super::warnings;
 use crate::driver::abi::*;
 use crate::driver::{Outcome, context};
 
 pub struct Lifecycle {
     pub(super) cards: &'static Cards,
     pub(super) contexts: &'static Contexts,
-    pub(super) refusals: &'static Refusals,
+    pub(super) budgets: &'static Budgets,
+    pub(super) admission: &'static Admission,
     pub(super) memory: &'static Memory,
     pub(super) spilled: &'static SpilledBlocks,
     pub(super) overhead: &'static Overhead,
+    /// The code that has been used in each context, and so is loaded there.
+    pub(super) used: Mutex<FxHashSet<(ContextId, usize, u64)>>,
 }
 
 impl Lifecycle {
@@ -45,6 +57,7 @@ impl Lifecycle {
 
     fn adopt(&self, handle: CUcontext, card: &'static Card) -> Context {
         let context = self.contexts.add(handle, card, Origin::Primary);
+        warnings::when_card_is_used(self.budgets, card);
         self.overhead.charge_unseen_context(card);
         context
     }
@@ -59,6 +72,9 @@ impl Lifecycle {
         let Some(card) = self.cards.of_device(device)? else {
             return call().map(drop);
         };
+        if !self.overhead.has_primary(card) {
+            warnings::when_card_is_used(self.budgets, card);
+        }
         let make = || {
             let made = call().inspect_err(|code| self.load_failed(card, *code))?;
             let Some(handle) = made.filter(|handle| *handle != 0) else {
@@ -134,6 +150,7 @@ impl Lifecycle {
                 return has_ended.map(|_| None);
             }
             if !ending.is_empty() {
+                lock(&self.used).clear();
                 self.memory.arrays.contexts_ended(&ending);
                 self.memory.blocks.contexts_ended(&ending);
                 self.spilled.contexts_ended(&ending);
@@ -142,25 +159,67 @@ impl Lifecycle {
         })
     }
 
-    /// `call` loads a module or the like, and gives a number that stands for it.
-    pub fn load(&self, call: impl Fn() -> Outcome<usize>) -> Outcome {
+    /// `call` loads a module or the like, and gives a number that stands for it. If it `takes_more`,
+    /// it is refused at the ceiling.
+    pub fn load(&self, takes_more: bool, call: impl Fn() -> Outcome<usize>) -> Outcome {
         let Some(context) = self.current()? else {
             return call().map(drop);
         };
-        let loaded = self.overhead.charge_load(context, call);
-        loaded.inspect_err(|code| self.load_failed(context.card, *code))
+        let call = || call().inspect_err(|code| self.load_failed(context.card, *code));
+        self.load_into(context, takes_more, call)
+    }
+
+    /// The same for an executable graph, whose `call` records its own refusals.
+    pub fn load_graph(&self, takes_more: bool, call: impl Fn() -> Outcome<usize>) -> Outcome {
+        match self.current()? {
+            Some(context) => self.load_into(context, takes_more, call),
+            None => call().map(drop),
+        }
+    }
+
+    fn load_into(
+        &self,
+        context: Context,
+        takes_more: bool,
+        call: impl Fn() -> Outcome<usize>,
+    ) -> Outcome {
+        if takes_more {
+            drop(
+                self.admission
+                    .request(context.card, 0, Kind::Overhead)
+                    .admit_overhead(None)?,
+            );
+        }
+        self.overhead.charge_load(context, call)
+    }
+
+    /// `call` may load some of `code` lazily: the part that `name` stands for. Whether it will cannot
+    /// be told, so it is never refused. Runtimes repeat such calls, so only the first is measured.
+    pub fn use_code(&self, code: usize, name: u64, call: impl Fn() -> Outcome) -> Outcome {
+        let Some(key) = self.current()?.map(|context| (context.id, code, name)) else {
+            return call();
+        };
+        if lock(&self.used).contains(&key) {
+            return call();
+        }
+        self.load(false, || call().map(|()| code))?;
+        lock(&self.used).insert(key);
+        Ok(())
     }
 
     pub fn unloaded(&self, load: usize) {
+        // The driver may give its handles out again.
+        std::mem::take(&mut *lock(&self.used));
         for card in self.cards.all() {
             self.overhead.discharge_load(card, load);
         }
     }
 
     /// A context or a module that does not fit is a refusal too, of a size that nobody knows.
-    fn load_failed(&self, card: &Card, code: CUresult) {
+    fn load_failed(&self, card: &'static Card, code: CUresult) {
         if code == CUDA_ERROR_OUT_OF_MEMORY {
-            self.refusals.refuse(card, 0, Denial::Drivers(code));
+            let request = self.admission.request(card, 0, Kind::Overhead);
+            let _ = request.answer::<()>(Err(Denial::Drivers(code)));
         }
     }
 }

@@ -1,36 +1,44 @@
-//! The limits in force: the group's, with whatever this process has asked for on top.
+//! The limits in force: those of each level, with whatever this process has asked for on top.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use tracing::{error, info, warn};
 use vramcap_core::budget::{Budget, Limits};
-use vramcap_core::ledger::Ledger;
-use vramcap_core::per_device::Identity;
-use vramcap_core::settings::{Key, Settings};
+use vramcap_core::in_force::InForce;
+use vramcap_core::ledger::{Ceilings, Ledger, Member};
+use vramcap_core::settings::{Key, Policy, Settings};
 use vramcap_core::size::Human;
 
 use super::base::lock;
 use super::device::{Card, Contexts};
 use crate::driver::context;
 
-/// What the limits on a card were worked out from, and the group's and our own.
-type Known = ([u64; 4], (Limits, Limits));
+/// What a card's limits were worked out from.
+#[derive(Clone, Copy, PartialEq)]
+struct Version {
+    card: usize,
+    real_total: u64,
+    sets: u64,
+    edits: u64,
+}
 
 thread_local! {
     /// What this thread found last, so that threads do not queue for the lock at every request.
-    static LATEST: Cell<Option<Known>> = const { Cell::new(None) };
+    static LATEST: Cell<Option<(Version, (Limits, Ceilings))>> = const { Cell::new(None) };
 }
 
 pub struct Budgets {
+    pub policy: Policy,
+    member: &'static Member,
     contexts: &'static Contexts,
-    /// Stands in for the group's budget if that is damaged.
+    /// Stands in for a group's budget if that is damaged.
     fallback: Budget,
-    /// What this process's settings ask for beyond those that its group was made with.
+    /// What this process's settings ask for beyond those that its groups were made with.
     asked: Vec<Budget>,
     /// Counts the changes to the lowered limits.
     edits: AtomicU64,
@@ -42,88 +50,143 @@ struct State {
     /// Limits lowered through the C API, by token.
     lowered: BTreeMap<u64, Budget>,
     /// By card.
-    known: FxHashMap<usize, Known>,
+    known: FxHashMap<usize, (Version, Arc<InForce>)>,
 }
 
 impl Budgets {
     pub fn new(
         settings: &Settings,
-        ledger: &Ledger,
+        policy: Policy,
+        member: &'static Member,
         contexts: &'static Contexts,
     ) -> Result<Self, String> {
-        let founding = ledger.founding_budget()?;
-        let budgets = settings.enclosing.iter().chain([&settings.budget]);
+        let mut asked = [&settings.enclosing, &[settings.budget.clone()][..]].concat();
+        for group in &member.chain().groups {
+            let founding = group.founding_budget()?;
+            asked = asked.iter().map(|it| it.beyond(&founding)).collect();
+        }
         Ok(Self {
+            policy,
+            member,
             contexts,
             fallback: settings.founding_budget().clone(),
-            asked: budgets.map(|budget| budget.beyond(&founding)).collect(),
+            asked,
             edits: AtomicU64::new(0),
             state: Mutex::default(),
         })
     }
 
-    /// The group's limits, which bind what all members hold, and this process's own.
-    pub fn group_and_own(&self, card: &Card) -> (Limits, Limits) {
-        let (address, edits) = (&raw const *card as u64, self.edits.load(SeqCst));
-        let version = [address, card.ledger.generation(), card.real_total(), edits];
-        let latest = LATEST.get().filter(|(known, _)| *known == version);
-        let known = latest.unwrap_or_else(|| (version, self.look_up(card, version)));
-        LATEST.set(Some(known));
-        known.1
+    fn version(&self, card: &Card) -> Version {
+        let generations = self.member.chain().groups.iter().map(Ledger::generation);
+        Version {
+            card: &raw const *card as usize,
+            real_total: card.real_total(),
+            sets: generations.fold(0, u64::wrapping_add),
+            edits: self.edits.load(SeqCst),
+        }
     }
 
-    fn look_up(&self, card: &Card, version: [u64; 4]) -> (Limits, Limits) {
-        let state = lock(&self.state);
-        let is_first = match state.known.get(&card.id.index()) {
-            Some((known, limits)) if *known == version => return *limits,
-            known => known.is_none(),
-        };
-        let lowered: Vec<Budget> = state.lowered.values().cloned().collect();
-        drop(state);
-        let limits = self.work_out(card, &lowered, is_first);
-        let mut state = lock(&self.state);
-        state.known.insert(card.id.index(), (version, limits));
-        limits
+    /// This process's own limits, and what is enforced at each level.
+    pub fn enforced(&self, card: &Card) -> (Limits, Ceilings) {
+        let version = self.version(card);
+        let latest = LATEST.get().filter(|(known, _)| *known == version);
+        latest.map_or_else(
+            || {
+                let in_force = self.in_force(card);
+                LATEST.set(Some((version, (in_force.own, in_force.ceilings()))));
+                (in_force.own, in_force.ceilings())
+            },
+            |(_, enforced)| enforced,
+        )
     }
 
     pub fn own(&self, card: &Card) -> Limits {
-        self.group_and_own(card).1
+        self.enforced(card).0
     }
 
-    /// The totals that are shown: the group's, and this process's own.
-    pub fn totals(&self, card: &Card) -> (u64, u64) {
-        let (group, own) = self.group_and_own(card);
-        if own.headroom > 0 {
+    pub fn in_force(&self, card: &Card) -> Arc<InForce> {
+        let (state, version) = (lock(&self.state), self.version(card));
+        let earlier = match state.known.get(&card.id.index()) {
+            Some((known, in_force)) if *known == version => return in_force.clone(),
+            earlier => earlier.cloned(),
+        };
+        let asked = self.asked.iter().chain(state.lowered.values());
+        let asked: Vec<Budget> = asked.cloned().collect();
+        drop(state);
+        let in_force = Arc::new(self.work_out(card, &asked, earlier.is_none()));
+        let (index, ceiling) = (card.identity().index, in_force.own.ceiling());
+        match earlier {
+            Some((known, before))
+                if known.sets != version.sets && before.own.ceiling() != ceiling =>
+            {
+                let (before, now) = (Human(before.own.ceiling()), Human(ceiling));
+                warn!(
+                    "`vramcap set` has changed the limit on device {index} from {before} to {now}"
+                );
+            }
+            _ => info!(
+                "device {index}: ceiling {} of {}",
+                Human(ceiling),
+                Human(card.real_total())
+            ),
+        }
+        let known = (version, in_force.clone());
+        lock(&self.state).known.insert(card.id.index(), known);
+        in_force
+    }
+
+    /// The total that is shown, and each level's. A parent's `others` would include its own members.
+    pub fn totals(&self, card: &Card) -> Ceilings {
+        let in_force = self.in_force(card);
+        if in_force.own.headroom > 0 {
             // With neither NVML nor a context, only a context of our own can tell.
             let borrow = || context::within_primary(card.device(), context::free_memory).ok();
             card.take_first_look(|| self.contexts.real_free(card).or_else(borrow));
         }
-        (group.total(card.others()), own.total(card.others()))
+        let mut totals = in_force.each(|level| level.total(0));
+        totals.own = in_force.own.total(card.others());
+        totals.groups[0] = in_force.groups[0].total(card.others());
+        totals
     }
 
-    fn work_out(&self, card: &Card, lowered: &[Budget], is_first: bool) -> (Limits, Limits) {
-        let budget = card.ledger.budget().unwrap_or_else(|cause| {
-            error!(
-                "the group's state is damaged ({cause}); keeping to this process's own settings"
-            );
-            self.fallback.clone()
-        });
-        let card = card.ledger.identity(card.id);
-        let group = budget.limits(&card);
-        let (mut own, mut ignored) = (group, Vec::new());
-        for asked in self.asked.iter().chain(lowered) {
-            let looser = own.loosened_by(asked, &card).into_iter();
-            ignored.extend(looser.map(|key| (key.name(), asked.spell(key))));
-            own = own.tightened(asked, &card);
-        }
-        ignored.dedup();
+    /// The budget of each group, from this process's own upwards.
+    pub fn of_groups(&self) -> Vec<Budget> {
+        let budget = |group: &Ledger| {
+            group.budget().unwrap_or_else(|cause| {
+                error!(
+                    "the group's state is damaged ({cause}); keeping to this process's own settings"
+                );
+                self.fallback.clone()
+            })
+        };
+        self.member.chain().groups.iter().map(budget).collect()
+    }
+
+    /// Every budget that binds this process from its start.
+    pub fn all(&self) -> Vec<Budget> {
+        [
+            self.of_groups(),
+            self.asked.clone(),
+            vec![self.policy.budget.clone()],
+        ]
+        .concat()
+    }
+
+    fn work_out(&self, card: &Card, asked: &[Budget], is_first: bool) -> InForce {
+        let (groups, identity) = (self.of_groups(), card.identity());
+        let (in_force, ignored) = InForce::of(&groups, &self.policy, asked, &identity);
         for (key, value) in ignored.iter().filter(|_| is_first) {
+            let key = key.name();
             warn!(
                 "{key} {value} has no effect: the group's is stricter, and only `vramcap set` can loosen that"
             );
         }
-        announce(&card, &own);
-        (group, own)
+        for (level, (ledger, id)) in card.account.in_each_ledger().enumerate() {
+            // A nested run's tree lies below all the groups.
+            let above = groups.get(level + 1..).unwrap_or(&groups);
+            ledger.note_limits_above(id, &InForce::of(above, &self.policy, &[], &identity).0.own);
+        }
+        in_force
     }
 
     /// Binds this process to `limit` until the returned token is restored.
@@ -144,14 +207,4 @@ impl Budgets {
         self.edits.fetch_add(1, SeqCst);
         state.lowered.remove(&token).is_some()
     }
-}
-
-fn announce(card: &Identity, limits: &Limits) {
-    let (index, uuid) = (card.index, &card.uuid);
-    if limits.ceiling() == 0 {
-        let headroom = Human(limits.headroom);
-        warn!("headroom {headroom} leaves nothing of device {index}");
-    }
-    let (ceiling, total) = (Human(limits.ceiling()), Human(card.real_total));
-    info!("device {index} ({uuid}): ceiling {ceiling} of {total}");
 }

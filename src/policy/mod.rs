@@ -15,6 +15,7 @@ mod attribution;
 mod limits;
 
 mod refusals;
+mod warnings;
 
 mod admit;
 

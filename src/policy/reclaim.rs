@@ -4,12 +4,12 @@ use super::admit::Reclaim;
 use super::device::Card;
 use super::memory::{Graphs, Memory};
 use super::overhead::Overhead;
-use super::spill::SpilledBlocks;
+use super::spill::Spill;
 
 pub struct Reclaimer {
     pub(super) memory: &'static Memory,
     pub(super) graphs: &'static Graphs,
-    pub(super) spilled: &'static SpilledBlocks,
+    pub(super) spill: &'static Spill,
     pub(super) overhead: &'static Overhead,
 }
 
@@ -26,12 +26,13 @@ impl Reclaimer {
         self.finish_frees();
         self.graphs.read_reserve(card);
         self.overhead.check_early(card, false);
-        card.ledger.sweep_if_due();
+        card.account.sweep_if_due();
     }
 
     fn finish_frees(&self) {
         self.memory.blocks.finish_frees();
-        self.spilled.finish_frees();
+        self.spill.blocks.finish_frees();
+        self.spill.settle();
     }
 }
 

@@ -3,15 +3,16 @@
 use std::sync::Mutex;
 
 use tracing::{debug, warn};
-use vramcap_core::ledger::{Member, Recoveries, Refusal};
-use vramcap_core::report::Refuser;
+use vramcap_core::ledger::{Binding, Kind, Member, Recoveries, Refusal};
+use vramcap_core::report::{BudgetHit, BudgetLevel, Refuser};
 use vramcap_core::size::{Asked, Human};
 
 use super::attribution::Attribution;
-use super::base::lock;
+use super::base::{ABSURD, lock};
 use super::device::{Card, Contexts};
 use super::limits::Budgets;
 use crate::driver::abi::*;
+use crate::driver::device;
 use crate::driver::stream::is_capture_error;
 
 /// Allocators probe by failing, so only this many different refusals are said aloud.
@@ -26,22 +27,36 @@ pub struct Refusals {
     sizes_said: Mutex<Vec<u64>>,
 }
 
+/// What a program asked for.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    /// 0 is a size that nobody knows.
+    pub size: u64,
+    pub kind: Option<Kind>,
+    /// What earlier pieces of the same request have been granted.
+    pub granted: u64,
+}
+
+impl Wanted {
+    pub fn of(size: u64, kind: Option<Kind>) -> Self {
+        Self {
+            size,
+            kind,
+            granted: 0,
+        }
+    }
+}
+
 /// Why a request was not granted.
 #[derive(Clone, Copy)]
 pub enum Denial {
     Ours,
     Drivers(CUresult),
+    /// To make the program flush its cache and ask again. It is not recorded.
+    OnPurpose,
 }
 
 impl Denial {
-    /// What is left of it after a spill has failed too.
-    pub fn as_out_of_memory(self) -> Self {
-        match self {
-            Self::Ours => Self::Ours,
-            Self::Drivers(_) => Self::Drivers(CUDA_ERROR_OUT_OF_MEMORY),
-        }
-    }
-
     /// Whether host memory might make up for it. WSL says "not ready" when the card is full.
     pub fn is_for_lack_of_room(self) -> bool {
         matches!(
@@ -80,13 +95,14 @@ impl Refusals {
         }
     }
 
-    /// Records the denial, and gives the code for the program. A size of 0 is one that nobody knows.
-    pub fn refuse(&self, card: &Card, size: u64, denial: Denial) -> CUresult {
+    /// Records the denial, and gives the code for the program.
+    pub fn refuse(&self, card: &Card, wanted: Wanted, denial: Denial) -> CUresult {
         let (refuser, code) = match denial {
             Denial::Ours => (Refuser::Vramcap, CUDA_ERROR_OUT_OF_MEMORY),
             Denial::Drivers(code) => (Refuser::Driver, code),
+            Denial::OnPurpose => return CUDA_ERROR_OUT_OF_MEMORY,
         };
-        self.record(card, size, refuser, code);
+        self.record(card, wanted, refuser, code);
         code
     }
 
@@ -97,29 +113,59 @@ impl Refusals {
 
     /// To the user, running out of pinned memory looks like a full card.
     pub fn pinning_failed(&self, card: &Card, size: u64, code: CUresult) {
-        self.record(card, size, Refuser::PinnedHost, code);
+        self.record(card, Wanted::of(size, None), Refuser::PinnedHost, code);
     }
 
-    fn record(&self, card: &Card, size: u64, refuser: Refuser, code: CUresult) {
+    fn record(&self, card: &Card, wanted: Wanted, refuser: Refuser, code: CUresult) {
         if is_misuse(code) {
             return;
         }
-        card.ledger.sweep_if_due();
+        card.account.sweep_if_due();
         let refusal = Refusal {
-            card: card.id,
-            size,
-            at_least: false,
+            size: wanted.size.saturating_add(wanted.granted),
+            granted: wanted.granted,
             caller: self.attribution.caller(),
             phase: self.attribution.phase(),
+            kind: wanted.kind,
+            can_spill: match wanted.kind {
+                Some(Kind::Plain) => true,
+                Some(Kind::Vmm) => !device::host_vmm(card.device()).is_empty(),
+                Some(Kind::Pool) => !device::host_pools(card.device()).is_empty(),
+                _ => false,
+            },
+            budget: (refuser == Refuser::Vramcap)
+                .then(|| self.budget_hit(card, wanted.size))
+                .flatten(),
             refuser,
             code,
             limit: self.budgets.own(card).ceiling(),
-            total: self.budgets.totals(card).1,
+            total: self.budgets.totals(card).own,
             real_free: self.contexts.real_free(card),
         };
-        let id = self.member.record_refusal(&refusal);
-        self.recoveries.refused(id, &refusal);
+        let ids = self.member.record_refusal(&card.account, &refusal);
+        self.recoveries.refused(ids, &refusal);
         self.log(card, &refusal);
+    }
+
+    /// None where it is the card itself that has no room.
+    fn budget_hit(&self, card: &Card, size: u64) -> Option<BudgetHit> {
+        let cost = card.round_to_pages(size.clamp(1, ABSURD));
+        let (binding, limit, used) = card.account.binding(&self.budgets.enforced(card).1, cost)?;
+        let group = |level: usize| self.member.chain().groups.get(level)?.group();
+        let (level, name) = match binding {
+            Binding::Own => (BudgetLevel::Process, None),
+            Binding::Group(0) => (BudgetLevel::Group, group(0)),
+            Binding::Group(level) => (BudgetLevel::Parent, group(level)),
+            Binding::Root => (BudgetLevel::User, Some(&*self.budgets.policy.user)),
+            Binding::Reserves => (BudgetLevel::Reserves, None),
+        };
+        let name = name.unwrap_or_default().into();
+        Some(BudgetHit {
+            level,
+            name,
+            limit,
+            used,
+        })
     }
 
     fn log(&self, card: &Card, refusal: &Refusal) {
@@ -147,16 +193,23 @@ impl Refusals {
             let code = refusal.code;
             return format!("the driver failed {size} on device {device} with error {code}");
         }
-        let (group, own) = self.budgets.group_and_own(card);
-        let own_binds = card.account.held().saturating_add(refusal.size) > own.ceiling()
-            && own.ceiling() < group.ceiling();
-        let (used, limit) = if own_binds {
-            (Human(card.account.held()), Human(own.ceiling()))
-        } else {
-            (Human(card.ledger.used(card.id)), Human(group.ceiling()))
+        let own = self.budgets.own(card);
+        let hit = refusal.budget.as_ref();
+        let in_group = || (card.ledger.used(card.id), own.ceiling());
+        let (used, limit) = hit.map_or_else(in_group, |hit| (hit.used, hit.limit));
+        let (used, limit) = (Human(used.saturating_sub(refusal.granted)), Human(limit));
+        let least = if refusal.granted > 0 { "at least " } else { "" };
+        let mut line =
+            format!("refused {least}{size} on device {device}: {used} of {limit} in use");
+        line += &match hit.map(|hit| (hit.level, &hit.name)) {
+            Some((BudgetLevel::Parent, name)) => format!(" in group {name}"),
+            Some((BudgetLevel::User, name)) => format!(" in the budget of user {name}"),
+            Some((BudgetLevel::Reserves, _)) => {
+                ", and the rest is reserved for other groups".into()
+            }
+            _ => String::new(),
         };
-        let mut line = format!("refused {size} on device {device}: {used} of {limit} in use");
-        let wanted_free = refusal.size.saturating_add(own.headroom);
+        let wanted_free = (refusal.size - refusal.granted).saturating_add(own.headroom);
         if let Some(free) = refusal.real_free.filter(|free| *free < wanted_free) {
             line += &format!(", {} really free", Human(free));
             if own.headroom > 0 {

@@ -2,45 +2,29 @@
 
 use std::sync::Arc;
 
-use vramcap_core::ledger::{Ceilings, Kind};
+use vramcap_core::ledger::Kind;
 use vramcap_core::settings::Managed;
 
 use super::admit::{Admission, Request};
 use super::base::{ABSURD, Granted};
 use super::device::{Card, Cards};
 use super::lifecycle::Lifecycle;
-use super::limits::Budgets;
-use super::memory::{Memory, Place, Pool};
+use super::memory::{Graphs, Memory, Place, Pool};
 use super::refusals::{Denial, Refusals};
-use super::spill::Spill;
+use super::spill::{self, Spill};
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, pool};
-use crate::driver::{Outcome, device, stream};
+use crate::driver::{Outcome, context, stream};
 
 pub struct Requests {
     pub(super) managed: Managed,
     pub(super) cards: &'static Cards,
-    pub(super) budgets: &'static Budgets,
     pub(super) refusals: &'static Refusals,
     pub(super) admission: &'static Admission,
     pub(super) lifecycle: &'static Lifecycle,
     pub(super) memory: &'static Memory,
+    pub(super) graphs: &'static Graphs,
     pub(super) spill: &'static Spill,
-}
-
-/// What is left of a request that the card has had its turn at.
-fn or_spill<T>(
-    request: &Request,
-    placed: Result<(), Denial>,
-    spill: impl FnOnce() -> Option<T>,
-) -> Result<Granted<T>, Denial> {
-    let may_spill = request.limits.spill > 0 && request.size < ABSURD;
-    match placed {
-        Err(denial) if may_spill && denial.is_for_lack_of_room() => spill()
-            .map(Granted::Spilled)
-            .ok_or(denial.as_out_of_memory()),
-        placed => placed.map(|()| Granted::ByDriver),
-    }
 }
 
 impl Requests {
@@ -56,7 +40,7 @@ impl Requests {
         let Some(context) = self.lifecycle.current()?.filter(|_| !is_free) else {
             return call().map(|_| Granted::ByDriver);
         };
-        let request = self.admission.request(context.card, size);
+        let request = self.admission.request(context.card, size, kind);
         let place = |request: &Request| {
             if size >= ABSURD {
                 return call().map(drop).map_err(Denial::Drivers);
@@ -67,34 +51,12 @@ impl Requests {
                 .allocate(request, (context.id, kind), call)
                 .map(drop)
         };
-        let ending = if may_spill && request.limits.spill > 0 {
-            let preferred = self.below_spill_above(&request);
-            let spill = || self.spill.plain(&preferred, context.handle);
-            or_spill(&preferred, place(&preferred), spill).or_else(|denial| {
-                // `spill_above` is a preference, and no reason to refuse what fits.
-                if preferred.ceilings == request.ceilings || !denial.is_for_lack_of_room() {
-                    return Err(denial);
-                }
-                place(&request).map(|()| Granted::ByDriver)
-            })
+        request.answer(if may_spill {
+            let spill = |request: &Request| self.spill.plain(request, context.handle);
+            self.spill.place(&request, place, spill)
         } else {
             place(&request).map(|()| Granted::ByDriver)
-        };
-        request.answer(ending)
-    }
-
-    fn below_spill_above(&self, request: &Request) -> Request {
-        let (group, own) = self.budgets.group_and_own(request.card);
-        if request.size < own.spill_min {
-            return *request;
-        }
-        let ceilings = Ceilings {
-            group: request.ceilings.group.min(group.spill_above),
-            own: request.ceilings.own.min(own.spill_above),
-        };
-        let mut preferred = *request;
-        preferred.ceilings = ceilings;
-        preferred
+        })
     }
 
     /// With no `named` pool, the block comes from the current one of the stream's device.
@@ -115,18 +77,33 @@ impl Requests {
         let Some(pool) = pool else {
             return call().map(|_| Granted::ByDriver);
         };
-        let (request, is_shareable) = (self.admission.request(pool.card, size), pool.is_shareable);
-        let placed = if size >= ABSURD {
-            call().map(drop).map_err(Denial::Drivers)
+        let is_managed = pool.place == Place::Managed;
+        let kind = if is_managed {
+            Kind::Managed
         } else {
-            let placed = self.memory.pools.allocate(&request, pool, stream, call);
+            Kind::Pool
+        };
+        let request = self.admission.request(pool.card, size, kind);
+        let place = |request: &Request| {
+            if size >= ABSURD {
+                return call().map(drop).map_err(Denial::Drivers);
+            }
+            let placed = self
+                .memory
+                .pools
+                .allocate(request, pool.clone(), stream, &call);
             placed.map(|(address, lease)| self.memory.blocks.add_pooled(address, lease))
         };
-        let spill = || (!is_shareable).then(|| self.spill.pooled(&request, stream))?;
-        request.answer(or_spill(&request, placed, spill))
+        request.answer(if pool.is_shareable || is_managed {
+            place(&request).map(|()| Granted::ByDriver)
+        } else {
+            self.spill.place(&request, place, |request| {
+                self.spill.pooled(request, stream)
+            })
+        })
     }
 
-    /// None for a pool that costs us nothing: an imported one, or one on the host.
+    /// None for a pool that costs us nothing: one on the host, or of managed memory that is ignored.
     fn pool_for(
         &self,
         named: Option<CUmemoryPool>,
@@ -153,30 +130,50 @@ impl Requests {
         if let Some(pool) = self.memory.pools.find(handle) {
             return Ok(Some(pool));
         }
-        // Default pools are never created.
-        let mut devices = [likely].into_iter().chain(device::all());
-        let owner = devices.find(|device| pool::default_of(*device) == Ok(handle));
-        let card = self.card_of(owner)?;
-        Ok(card.map(|card| self.memory.pools.add(handle, card, Place::Device, false)))
+        if self.memory.pools.is_uncharged(handle) {
+            return Ok(None);
+        }
+        // Default pools are never created. One that we cannot find out about is not taken as free.
+        let properties = pool::properties(handle).unwrap_or(CUmemPoolProps {
+            location: CUmemLocation::on(likely),
+            ..<_>::default()
+        });
+        self.add_pool(handle, &properties, likely)
     }
 
     fn card_of(&self, device: Option<CUdevice>) -> Outcome<Option<&'static Card>> {
         device.map_or(Ok(None), |device| self.cards.of_device(device))
     }
 
-    pub fn pool_created(&self, handle: CUmemoryPool, properties: &CUmemPoolProps) -> Outcome {
-        let place = match (properties.allocType, self.managed) {
-            (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Ignore) => return Ok(()),
-            (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Charge) => Place::Managed,
-            _ => Place::Device,
+    /// Managed memory that prefers no device is charged to the `likely` one, as a block of it is.
+    fn add_pool(
+        &self,
+        handle: CUmemoryPool,
+        properties: &CUmemPoolProps,
+        likely: CUdevice,
+    ) -> Outcome<Option<Arc<Pool>>> {
+        let device = properties.location.device();
+        let (place, device) = match (properties.allocType, self.managed) {
+            (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Ignore) => (Place::Managed, None),
+            (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Charge) => {
+                (Place::Managed, device.or(Some(likely)))
+            }
+            _ => (Place::Device, device),
         };
-        let card = self.card_of(properties.location.device());
-        if let Some(card) = card.inspect_err(|_| pool::destroy(handle))? {
-            self.memory
-                .pools
-                .add(handle, card, place, properties.handleTypes != 0);
+        let (pools, is_shareable) = (&self.memory.pools, properties.handleTypes != 0);
+        let pool = self
+            .card_of(device)?
+            .map(|card| pools.add(handle, card, place, is_shareable));
+        if pool.is_none() {
+            pools.add_uncharged(handle);
         }
-        Ok(())
+        Ok(pool)
+    }
+
+    pub fn pool_created(&self, handle: CUmemoryPool, properties: &CUmemPoolProps) -> Outcome {
+        let likely = context::current_device().unwrap_or(0);
+        let added = self.add_pool(handle, properties, likely);
+        added.map(drop).inspect_err(|_| pool::destroy(handle))
     }
 
     /// Frees any pointer; in stream order if there is a `stream`.
@@ -188,7 +185,17 @@ impl Requests {
     ) -> Outcome {
         let known = self.memory.blocks.free(address, stream, call);
         let known = known.or_else(|| self.spill.blocks.free(address, stream, call));
-        known.unwrap_or_else(call)
+        let unknown = || {
+            call()?;
+            // During a capture it only adds a node.
+            if !stream.is_some_and(stream::is_capturing) {
+                self.graphs.freed(address);
+            }
+            Ok(())
+        };
+        known
+            .unwrap_or_else(unknown)
+            .inspect(|()| self.spill.settle())
     }
 
     pub fn create_handle(
@@ -203,15 +210,25 @@ impl Requests {
         else {
             return call().map(|_| Granted::ByDriver);
         };
-        if let Some(segment) = self.memory.segments.filled_by(size) {
-            return Err(self.refusals.refuse(card, segment, Denial::Ours));
-        }
-        let request = self.admission.request(card, size);
-        let placed = self.memory.vmm.create(&request, properties, call);
-        let ending = or_spill(&request, placed, || self.spill.handle(&request, properties));
-        let granted = request.answer(ending)?;
-        self.memory.segments.handle_made(size);
+        let segments = &self.memory.segments;
+        let mut request = self.admission.request(card, size, Kind::Vmm);
+        request.granted = segments.run();
+        let granted = request.answer(if segments.is_filled_by(size) {
+            Err(Denial::Ours)
+        } else {
+            let place = |request: &Request| self.memory.vmm.create(request, properties, &call);
+            self.spill.place(&request, place, |request| {
+                self.spill.handle(request, properties)
+            })
+        })?;
+        segments.handle_made(size);
         Ok(granted)
+    }
+
+    /// A thread maps its handles once it has them all.
+    pub fn mapping_began(&self) {
+        self.refusals.granted(self.memory.segments.mapped(), false);
+        spill::request_ended();
     }
 
     /// `levels` is given for a mipmap. `call` gives the new handle.

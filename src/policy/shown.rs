@@ -1,8 +1,11 @@
 //! What the program is shown: the same total and free, whichever library it asks.
 
+use vramcap_core::budget::Limits;
+use vramcap_core::host_memory;
 use vramcap_core::ledger::OverheadMethod;
 use vramcap_core::snapshot::Snapshot;
 
+use super::admit::DRIVER_MARGIN;
 use super::device::{Card, Cards, Contexts};
 use super::lifecycle::Lifecycle;
 use super::limits::Budgets;
@@ -28,6 +31,7 @@ pub struct Stats {
 }
 
 pub struct View {
+    pub(super) shows_spill: bool,
     pub(super) cards: &'static Cards,
     pub(super) contexts: &'static Contexts,
     pub(super) budgets: &'static Budgets,
@@ -43,9 +47,14 @@ impl View {
         let Some(card) = self.cards.of_device(device)? else {
             return Ok(None);
         };
-        let total = self.budgets.totals(card).1;
+        let limits = self.budgets.own(card);
+        let total = self
+            .budgets
+            .totals(card)
+            .own
+            .saturating_add(self.spill_shown(&limits));
         self.memory.segments.total_shown(total);
-        Ok(self.budgets.own(card).is_capped().then_some(total))
+        Ok(self.changes_answers(&limits).then_some(total))
     }
 
     /// The current context's figures, given what the driver said is free.
@@ -65,7 +74,7 @@ impl View {
                 card.lower_with_nvml(free)
             }
         };
-        Ok(limits.is_capped().then(|| self.shown(card, real_free)))
+        Ok(self.look(card, free, real_free))
     }
 
     pub fn by_nvml(&self, device: nvml::Device, free: u64) -> Option<Shown> {
@@ -78,26 +87,68 @@ impl View {
                     .map_or(free, |it| it.min(free)),
             )
         };
-        self.budgets
-            .own(card)
-            .is_capped()
-            .then(|| self.shown(card, real_free))
+        self.look(card, Some(free), real_free)
+    }
+
+    fn spill_shown(&self, limits: &Limits) -> u64 {
+        if self.shows_spill { limits.spill } else { 0 }
+    }
+
+    fn changes_answers(&self, limits: &Limits) -> bool {
+        limits.is_capped() || self.spill_shown(limits) > 0
+    }
+
+    /// Other groups' reserves bind even a process that has no limit.
+    fn changes_free(&self, card: &Card) -> bool {
+        let (limits, ceilings) = self.budgets.enforced(card);
+        self.changes_answers(&limits) || card.account.standing(&ceilings, 0).is_some()
+    }
+
+    /// A verdict wants to know whether the program looked, and what it saw.
+    fn look(
+        &self,
+        card: &'static Card,
+        answered: Option<u64>,
+        real_free: impl FnOnce() -> Option<u64>,
+    ) -> Option<Shown> {
+        let shown = self.changes_free(card).then(|| self.shown(card, real_free));
+        if let Some(free) = shown.map(|shown| shown.free).or(answered) {
+            card.account
+                .in_each_ledger()
+                .for_each(|(ledger, id)| ledger.note_look(id, free));
+        }
+        shown
     }
 
     fn shown(&self, card: &'static Card, real_free: impl FnOnce() -> Option<u64>) -> Shown {
-        let (group_total, total) = self.budgets.totals(card);
+        let (totals, limits) = (self.budgets.totals(card), self.budgets.own(card));
         // TensorRT-LLM adds its pool's idle bytes to free, and asserts that the sum is within total.
-        if card.account.held() > total && self.memory.pools.idle(card) > total {
+        if card.account.held() > totals.own && self.memory.pools.idle(card) > totals.own {
             self.memory.pools.trim(card);
         }
-        let real_free = real_free()
-            .unwrap_or(u64::MAX)
-            .saturating_sub(card.account.arriving());
-        let free = group_total
-            .saturating_sub(card.account.held_by_group())
-            .min(total.saturating_sub(card.account.held()))
-            .min(real_free.saturating_sub(self.budgets.own(card).headroom));
-        Shown { free, total }
+        let spill = self.spill_shown(&limits);
+        let margin = limits
+            .headroom
+            .max(if spill > 0 { DRIVER_MARGIN } else { 0 });
+        let real_free = real_free().unwrap_or(u64::MAX);
+        let unclaimed = real_free.saturating_sub(card.account.arriving());
+        let bound = match card.account.standing(&totals, 0) {
+            // Anything beyond its reserve would move with what other groups do.
+            Some(standing) if standing.reserved > 0 => standing.reserved.min(real_free),
+            Some(standing) => unclaimed.saturating_sub(standing.unspent.saturating_add(margin)),
+            None => unclaimed.saturating_sub(margin),
+        };
+        let mut free = card.account.room(&totals).min(bound);
+        if spill > 0 {
+            let left = card
+                .host
+                .room(&self.budgets.in_force(card).spill_ceilings());
+            free += left.min(host_memory::available());
+        }
+        Shown {
+            free,
+            total: totals.own.saturating_add(spill),
+        }
     }
 
     /// None if CUDA has not started, or has no such device.
@@ -106,7 +157,7 @@ impl View {
         self.reclaimer.catch_up(card);
         let (limits, real_free) = (self.budgets.own(card), || self.contexts.real_free(card));
         let mut shown = self.shown(card, real_free);
-        if !limits.is_capped() {
+        if !self.changes_free(card) {
             shown.free = real_free().unwrap_or(shown.free);
         }
         Some(Stats {

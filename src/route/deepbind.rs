@@ -15,12 +15,18 @@ use libc::{PF_W, PF_X, PROT_EXEC, PROT_READ, PROT_WRITE};
 use super::runtime::LOADS;
 use super::trampolines::Verdict;
 use crate::driver::{CUDA, Library, NVML};
-use crate::guest::elf::Object;
+use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, DLOPEN, Handle};
 use crate::guest::log;
-use crate::hooks::{Hook, is_inside_hook};
+use crate::hooks::{Hook, guarded, has_started, is_inside_hook};
 
 const PAGE: usize = 4096;
+
+/// Whether each library is loaded only because we loaded it for a plugin.
+static UNASKED: [(&Library, AtomicBool); 2] = [
+    (&CUDA, AtomicBool::new(false)),
+    (&NVML, AtomicBool::new(false)),
+];
 
 pub(super) unsafe extern "C" fn decide_dlopen(
     path: *const c_char,
@@ -29,20 +35,43 @@ pub(super) unsafe extern "C" fn decide_dlopen(
     _: usize,
 ) -> Verdict {
     LOADS.fetch_add(1, Relaxed);
-    if flags & libc::RTLD_DEEPBIND != 0
-        && flags & libc::RTLD_NOLOAD == 0
-        && !path.is_null()
-        && !is_inside_hook()
-    {
+    let is_deep = flags & libc::RTLD_DEEPBIND != 0;
+    let matters = is_deep
+        || UNASKED
+            .iter()
+            .any(|(_, is_unasked)| is_unasked.load(Relaxed));
+    if matters && flags & libc::RTLD_NOLOAD == 0 && !path.is_null() && !is_inside_hook() {
         // SAFETY: this is the first argument of a call to dlopen.
         let path = unsafe { CStr::from_ptr(path) };
-        let _ = std::panic::catch_unwind(|| cover(path));
+        guarded(|| {
+            give_way_to(path);
+            is_deep.then(|| cover(path))
+        });
     }
     Verdict::jump(DLOPEN.next())
 }
 
+/// The program may want another copy than the loader's first choice, as with cuda-compat. Two at
+/// once would each get some of its calls, so the one that it never asked for goes.
+fn give_way_to(path: &CStr) {
+    for (library, is_unasked) in &UNASKED {
+        let is_named = elf::file_name(path).starts_with(library.stem.as_bytes());
+        let is_other = || path.to_bytes().contains(&b'/') && Handle::loaded(path).is_none();
+        if is_named && is_unasked.swap(false, Relaxed) && !has_started() && is_other() {
+            let _ = object_of(library).map(|object| redirect(library, object, Hook::real));
+            Hook::forget(library);
+            library.let_go();
+            let wanted = library.load_from(path);
+            let _ = wanted.map(|handle| redirect_library(library, handle));
+        }
+    }
+}
+
 fn cover(plugin: &CStr) {
     static SAID: AtomicBool = AtomicBool::new(false);
+    for (library, is_unasked) in &UNASKED {
+        is_unasked.fetch_or(library.loaded().is_none(), Relaxed);
+    }
     let _ = NVML.load().map(|nvml| redirect_library(&NVML, nvml));
     let covered = match CUDA.load() {
         Some(driver) => redirect_library(&CUDA, driver),
@@ -66,12 +95,13 @@ fn names_the_driver(plugin: &CStr) -> bool {
         .any(|bytes| bytes == CUDA.stem.as_bytes())
 }
 
+fn object_of(library: &'static Library) -> Option<&'static Object> {
+    loader::object_at(Hook::of(library).find_map(Hook::real)?)
+}
+
 fn redirect_library(library: &'static Library, handle: Handle) -> bool {
     Hook::resolve(library, handle);
-    let Some(object) = Hook::of(library)
-        .find_map(Hook::real)
-        .and_then(loader::object_at)
-    else {
+    let Some(object) = object_of(library) else {
         return false;
     };
     // On WSL the name without a version is a second copy. Elsewhere it is a link to the same.
@@ -89,17 +119,17 @@ fn redirect_library(library: &'static Library, handle: Handle) -> bool {
     [Some(object), copy.and_then(loader::object_at)]
         .into_iter()
         .flatten()
-        .all(|object| redirect(library, object))
+        .all(|object| redirect(library, object, |hook| Some(hook.address())))
 }
 
-fn redirect(library: &'static Library, object: &Object) -> bool {
+fn redirect(library: &'static Library, object: &Object, to: fn(&Hook) -> Option<usize>) -> bool {
     Hook::of(library)
         .filter(|hook| hook.real().is_some())
         .all(|hook| {
-            let Some(symbol) = object.definition(hook.name) else {
+            let Some((symbol, target)) = object.definition(hook.name).zip(to(hook)) else {
                 return true;
             };
-            let offset = hook.address().wrapping_sub(object.base) as u64;
+            let offset = target.wrapping_sub(object.base) as u64;
             // SAFETY: the entry lies in the symbol table of an object that stays loaded.
             unsafe { overwrite(&raw mut (*symbol).st_value, offset) }
         })

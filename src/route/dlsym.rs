@@ -7,8 +7,8 @@ use std::panic::catch_unwind;
 use super::runtime::Shim;
 use super::trampolines::Verdict;
 use crate::driver::{CUDA, NVML};
-use crate::guest::elf;
 use crate::guest::loader::{self, DLSYM, DLVSYM, Handle, LoaderFunction};
+use crate::guest::{elf, thread};
 use crate::hooks::{Hook, is_inside_hook};
 
 pub(super) struct Lookup<'a> {
@@ -87,7 +87,7 @@ fn answer(lookup: &Lookup<'_>) -> Option<usize> {
         Some(hook) => answer_for_hook(lookup, hook),
         None => Shim::named(lookup.name)?.answer(lookup),
     };
-    catch_unwind(answer).ok()?
+    thread::borrow(|| catch_unwind(answer)).ok()?
 }
 
 fn answer_for_hook(lookup: &Lookup<'_>, hook: &Hook) -> Option<usize> {

@@ -2,5 +2,8 @@
 
 mod deepbind;
 mod dlsym;
+mod order;
 mod runtime;
 mod trampolines;
+
+pub use order::warn_if_bypassed;

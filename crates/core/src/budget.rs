@@ -30,6 +30,13 @@ impl Budget {
         Ok(())
     }
 
+    /// Lays `stronger` over these sizes.
+    pub fn overlay(&mut self, stronger: Budget) {
+        for (key, sizes) in stronger.0 {
+            self.0.entry(key).or_default().overlay(sizes);
+        }
+    }
+
     /// Each setting that was given.
     pub fn given(&self) -> impl Iterator<Item = (Key, &PerDevice)> {
         self.0.iter().map(|(key, sizes)| (*key, sizes))
@@ -66,7 +73,7 @@ impl Budget {
         self.0.get(&key)?.bytes(card)
     }
 
-    fn covers(&self, key: Key, card: &Identity) -> bool {
+    pub fn covers(&self, key: Key, card: &Identity) -> bool {
         self.0.get(&key).is_some_and(|sizes| sizes.covers(card))
     }
 }
@@ -147,6 +154,17 @@ macro_rules! limits {
 with_settings!(limits);
 
 impl Limits {
+    /// What nested budgets come to together. One that is silent on spill takes the others' word.
+    pub fn within(budgets: &[Budget], card: &Identity) -> Self {
+        let mut loosest = Budget::default().limits(card);
+        if budgets.iter().any(|budget| budget.covers(Key::Spill, card)) {
+            loosest.spill = UNLIMITED;
+        }
+        budgets
+            .iter()
+            .fold(loosest, |limits, budget| limits.tightened(budget, card))
+    }
+
     /// False when vramcap only watches.
     pub fn is_capped(&self) -> bool {
         self.limit != UNLIMITED || self.headroom != 0 || self.advertise != UNLIMITED
@@ -158,7 +176,7 @@ impl Limits {
             .min(self.real_total.saturating_sub(self.headroom))
     }
 
-    /// What is shown, given what programs outside the group held at its first look.
+    /// What is shown, given what programs outside the group held at the first look.
     pub fn total(&self, others: u64) -> u64 {
         let withheld = if self.headroom == 0 {
             0

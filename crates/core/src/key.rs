@@ -27,6 +27,8 @@ macro_rules! with_settings {
             process {
                 Overhead overhead (Overhead, "SIZE")
                     "What a context costs: a size, or auto to measure it"
+                Reserve reserve (Reserve, "SIZE")
+                    "Device memory that other groups may not take from this one"
                 Managed managed (Managed, "MODE")
                     "Whether managed memory counts: charge or ignore"
                 SpillOn spill_on (SpillOn, "WHEN")

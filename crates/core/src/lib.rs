@@ -1,8 +1,8 @@
 //! Sizes, settings and the ledger: everything that needs no driver.
 //!
 //! The preloaded library writes the ledger; the command only reads it, apart from its budget.
-//! Imports run one way: `report` and `settings`, `snapshot` and `group`, `ledger`, `budget`, `key`,
-//! then sizes, text and `os`.
+//! Imports run one way: `reserve` and `join`, `in_force` and `door`, `report` and `settings`,
+//! `snapshot` and `group`, `ledger`, `budget`, `key`, then sizes, text and `os`.
 
 #![deny(unsafe_code)]
 
@@ -10,8 +10,12 @@
 compile_error!("vramcap runs on x86-64 Linux with glibc only (WSL included)");
 
 pub mod budget;
+#[allow(unsafe_code)]
+pub mod door;
 pub mod group;
 pub mod host_memory;
+pub mod in_force;
+pub mod join;
 mod key;
 pub mod label;
 pub mod ledger;
@@ -20,6 +24,7 @@ pub mod os;
 pub mod overhead;
 pub mod per_device;
 pub mod report;
+pub mod reserve;
 pub mod settings;
 pub mod size;
 pub mod snapshot;

@@ -2,14 +2,53 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
 
 pub fn user_id() -> u32 {
     // SAFETY: geteuid has no preconditions.
     unsafe { libc::geteuid() }
+}
+
+/// The same as seen from outside this user namespace, so that `unshare -r` makes nobody root.
+pub fn outer_user_id() -> u32 {
+    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let outside = |line: &str| {
+        let mut numbers = line.split_whitespace().map(|it| it.parse::<u32>().ok());
+        let (inside, outside, count) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        let offset = user_id().checked_sub(inside).filter(|it| *it < count)?;
+        outside.checked_add(offset)
+    };
+    map.lines().find_map(outside).unwrap_or_else(user_id)
+}
+
+/// The user's name, or else the number. It may load libraries.
+pub fn user_name(id: u32) -> String {
+    let (mut buffer, mut found) = (vec![0; 1 << 16], null_mut());
+    // SAFETY: zeroes are a valid `passwd`, the length is the buffer's, and a record that was found
+    // has a C string for a name, within the buffer.
+    unsafe {
+        let mut record = std::mem::zeroed();
+        libc::getpwuid_r(
+            id,
+            &mut record,
+            buffer.as_mut_ptr(),
+            buffer.len(),
+            &mut found,
+        );
+        found.as_ref().map_or_else(
+            || id.to_string(),
+            |found| {
+                std::ffi::CStr::from_ptr(found.pw_name)
+                    .to_string_lossy()
+                    .into()
+            },
+        )
+    }
 }
 
 pub fn is_secure_exec() -> bool {
@@ -48,7 +87,7 @@ fn read_clock(clock: libc::clockid_t) -> u64 {
     time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub(crate) fn check(result: libc::c_int) -> io::Result<()> {
     if result == -1 {
         Err(io::Error::last_os_error())
     } else {
@@ -76,6 +115,35 @@ pub(crate) fn above_stdio(file: File) -> io::Result<File> {
         Ok(file)
     } else {
         file.try_clone()
+    }
+}
+
+/// A descriptor that stays open inside a program, which may close it and use its number again.
+pub(crate) struct KeptFile {
+    file: ManuallyDrop<File>,
+    inode: (u64, u64),
+}
+
+impl KeptFile {
+    pub(crate) fn new(file: File) -> io::Result<Self> {
+        let found = file.metadata()?;
+        let (file, inode) = (ManuallyDrop::new(file), (found.dev(), found.ino()));
+        Ok(Self { file, inode })
+    }
+
+    /// None if the descriptor is no longer ours.
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&File) -> T) -> Option<T> {
+        let found = self.file.metadata().ok()?;
+        ((found.dev(), found.ino()) == self.inode).then(|| work(&self.file))
+    }
+}
+
+impl Drop for KeptFile {
+    fn drop(&mut self) {
+        if self.with(|_| ()).is_some() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.file) };
+        }
     }
 }
 

@@ -24,6 +24,9 @@ pub struct Report {
     pub format_version: u64,
     pub vramcap_version: String,
     pub group: Option<String>,
+    /// Whether the group keeps its limits beyond this run, so that only `vramcap set` changes them.
+    #[serde(default)]
+    pub group_lives_on: bool,
     /// Known only under `vramcap run`, as is `exit`.
     pub command: Vec<String>,
     pub exit: Option<Exit>,
@@ -37,10 +40,25 @@ pub struct Report {
     /// The host memory that could have been spilled to, when the report was made.
     #[serde(default)]
     pub host_available: Option<u64>,
+    /// Whether the total that programs were shown included the spill.
+    #[serde(default)]
+    pub show_spill: bool,
+    /// The checks that `vramcap run` was asked to make.
+    #[serde(default)]
+    pub gates: Vec<Gate>,
     pub phases: Vec<Phase>,
     pub devices: Vec<Device>,
     /// What a reader should know before trusting the figures or the job's output.
     pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gate {
+    /// The flag, as in `fail-if-peak`.
+    pub name: String,
+    pub passed: bool,
+    /// Why it did not.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +76,18 @@ pub struct Device {
     /// The latest last.
     pub refusal_groups: Vec<RefusalGroup>,
     pub timeline: Vec<Sample>,
+    /// Oldest first.
+    #[serde(default)]
+    pub limits: Vec<LimitChange>,
+    /// The members that were alive when the report was made.
+    #[serde(default)]
+    pub holders: Vec<Holder>,
+    /// When a program first asked how much is free, if that was before any refusal.
+    #[serde(default)]
+    pub first_look_ms: Option<u64>,
+    /// What the latest to ask was told.
+    #[serde(default)]
+    pub last_free: Option<u64>,
 }
 
 impl Report {
@@ -73,6 +103,7 @@ impl Report {
             format_version: FORMAT_VERSION,
             vramcap_version: env!("CARGO_PKG_VERSION").into(),
             group: ledger.group().map(str::to_owned),
+            group_lives_on: ledger.group().is_some(),
             command: Vec::new(),
             exit: None,
             started_unix_ms: ledger.started_unix_ms(),
@@ -80,6 +111,8 @@ impl Report {
             settings: budget.spelled(),
             processes: ledger.joined(),
             host_available: Some(host_memory::available()),
+            show_spill: ledger.shows_spill(),
+            gates: Vec::new(),
             phases: ledger.phases(),
             notes: notes(&devices),
             devices,
@@ -133,6 +166,7 @@ impl Device {
     fn of(ledger: &Ledger, card: CardId) -> io::Result<Self> {
         // The peak is taken with its makeup, so that the two agree while members go on.
         let (peak, peak_makeup) = ledger.peak_makeup(card);
+        let (first_look_ms, last_free) = ledger.looks(card);
         Ok(Self {
             snapshot: Snapshot {
                 peak,
@@ -141,6 +175,10 @@ impl Device {
             peak_makeup,
             refusal_groups: ledger.refusal_groups(card),
             timeline: ledger.timeline(card),
+            limits: ledger.limit_changes(card),
+            holders: ledger.holders(card),
+            first_look_ms,
+            last_free,
         })
     }
 }

@@ -20,7 +20,9 @@ pub struct Snapshot {
     /// The total that programs are shown.
     pub total: u64,
     pub headroom: u64,
-    /// What programs outside the group held at its first look, if that could be read.
+    #[serde(default)]
+    pub reserve: u64,
+    /// What programs outside the group held when its newest member first looked, if that could be read.
     pub others: Option<u64>,
     pub overhead_methods: Vec<OverheadMethod>,
     #[serde(default)]
@@ -41,7 +43,7 @@ impl Snapshot {
     /// An error means that the ledger is damaged.
     pub fn of(ledger: &Ledger, card: CardId) -> io::Result<Self> {
         let identity = ledger.identity(card);
-        let limits = ledger.budget().map_err(io::Error::other)?.limits(&identity);
+        let limits = ledger.limits(card).map_err(io::Error::other)?;
         let (kinds, others) = (ledger.by_kind(card), ledger.others(card));
         Ok(Self {
             uuid: identity.uuid,
@@ -50,8 +52,9 @@ impl Snapshot {
             real_total: identity.real_total,
             capped: limits.is_capped(),
             limit: limits.ceiling(),
-            total: limits.total(others.unwrap_or(0)),
+            total: ledger.total(card, &limits),
             headroom: limits.headroom,
+            reserve: ledger.reserve(card),
             others,
             overhead_methods: ledger.overhead_methods(card),
             used: kinds.sum(),

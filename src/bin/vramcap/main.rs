@@ -5,8 +5,11 @@ mod doctor;
 mod explain;
 mod fit;
 mod flags;
+mod gates;
 mod launch;
 mod monitor;
+mod queue;
+mod users;
 mod verdict;
 
 use std::process::ExitCode;
@@ -20,7 +23,7 @@ const OWN_FAILURE: u8 = 125;
 const EXAMPLES: &str = "\
 Examples:
   vramcap run --limit 8GiB -- python train.py
-  vramcap run --headroom 256MiB --spill 4GiB -- trtllm-build --checkpoint_dir ckpt
+  vramcap run --headroom 256MiB -- trtllm-build --checkpoint_dir ckpt
   vramcap run --report report.json -- python train.py
   vramcap explain report.json
   vramcap doctor
@@ -45,10 +48,21 @@ fn say(message: impl std::fmt::Display) {
     );
 }
 
+/// An empty variable counts as unset, which is not how the parser of flags sees it.
+fn forget_empty_variables() {
+    for (name, value) in std::env::vars_os() {
+        if value.is_empty() && commands::RUN_VARIABLES.iter().any(|it| name == *it) {
+            // SAFETY: there is no other thread yet.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+}
+
 fn main() -> ExitCode {
     if launch::Witness::is_this_process() {
         return launch::Witness::serve().map_or(OWN_FAILURE.into(), |()| ExitCode::SUCCESS);
     }
+    forget_empty_variables();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {

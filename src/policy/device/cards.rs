@@ -3,11 +3,10 @@
 use std::sync::{Mutex, OnceLock};
 
 use once_cell::race::OnceBool;
-use tracing::{error, warn};
-use vramcap_core::budget::Budget;
+use tracing::error;
 use vramcap_core::ledger::layout::MAX_CARDS;
 use vramcap_core::ledger::{Account, CardId, Ledger, Member};
-use vramcap_core::per_device::{Identity, Selector};
+use vramcap_core::per_device::Identity;
 use vramcap_core::size::MIB;
 
 use crate::driver::abi::*;
@@ -27,6 +26,8 @@ pub struct Card {
     pub nvml: Option<nvml::Device>,
     /// CUDA's number for the card, and its page size. Unset while only NVML has named it.
     in_cuda: OnceLock<(CUdevice, u64)>,
+    /// What programs outside the group held when this process first looked.
+    others: OnceLock<u64>,
 }
 
 impl Card {
@@ -44,6 +45,10 @@ impl Card {
         self.in_cuda.get().map_or(-1, |(device, _)| *device)
     }
 
+    pub fn identity(&self) -> Identity {
+        self.ledger.identity(self.id)
+    }
+
     pub fn real_total(&self) -> u64 {
         self.ledger.real_total(self.id)
     }
@@ -56,18 +61,25 @@ impl Card {
 
     /// Notes what programs outside the group hold, if that has not been done.
     pub fn take_first_look(&self, real_free: impl FnOnce() -> Option<u64>) {
-        if self.ledger.others(self.id).is_none()
-            && let Some(free) = real_free()
-        {
-            let taken = self.real_total().saturating_sub(free);
-            self.ledger.sweep();
-            let others = taken.saturating_sub(self.ledger.used(self.id));
-            self.ledger.note_others(self.id, others);
-        }
+        let Some(free) = self.others.get().is_none().then(real_free).flatten() else {
+            return;
+        };
+        let taken = self.real_total().saturating_sub(free);
+        let outside = self.account.in_each_ledger().map(|(ledger, id)| {
+            ledger.sweep();
+            let mut others = taken.saturating_sub(ledger.used(id));
+            // What a member is taking just now is on the card before it is on record.
+            if ledger.contexts_starting(id) > 0 || ledger.held(id) > ledger.used(id) {
+                others = others.min(ledger.others(id).unwrap_or(others));
+            }
+            ledger.note_others(id, others);
+            others
+        });
+        let _ = self.others.set(outside.collect::<Vec<_>>()[0]);
     }
 
     pub fn others(&self) -> u64 {
-        self.ledger.others(self.id).unwrap_or(0)
+        self.others.get().copied().unwrap_or(0)
     }
 }
 
@@ -83,6 +95,10 @@ impl<T> Default for PerCard<T> {
 impl<T> PerCard<T> {
     pub fn of(&self, card: &Card, make: impl FnOnce() -> T) -> &T {
         self.0[card.id.index()].get_or_init(make)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().filter_map(OnceLock::get)
     }
 }
 
@@ -141,7 +157,9 @@ impl Cards {
             real_total,
         };
         let card = self.add(&identity, nvml).ok_or(CUDA_ERROR_NOT_PERMITTED)?;
-        card.ledger.correct_real_total(card.id, real_total);
+        for (ledger, id) in card.account.in_each_ledger() {
+            ledger.correct_real_total(id, real_total);
+        }
         let page = vmm::granularity(&CUmemAllocationProp::at(CUmemLocation::on(device)));
         let _ = card.in_cuda.set((device, page.unwrap_or(USUAL_PAGE)));
         Ok(Some(card))
@@ -153,21 +171,23 @@ impl Cards {
     }
 
     fn add(&self, identity: &Identity, nvml: Option<nvml::Device>) -> Option<&'static Card> {
-        let ledger = self.member.ledger();
-        let id = ledger
-            .register(identity)
+        let [account, host] = self
+            .member
+            .accounts(identity)
             .inspect_err(|cause| error!("cannot account for device {}: {cause}", identity.index))
             .ok()?;
+        let (ledger, id) = (self.member.ledger(), account.card());
         let mut known = lock(&self.known);
         let found = known.iter().copied().find(|card| card.id == id);
         let card = found.unwrap_or_else(|| {
             let card = &*Box::leak(Box::new(Card {
                 id,
                 ledger,
-                account: self.member.account(id),
-                host: self.member.host_account(id),
+                account,
+                host,
                 nvml,
                 in_cuda: OnceLock::new(),
+                others: OnceLock::new(),
             }));
             known.push(card);
             card
@@ -181,24 +201,20 @@ impl Cards {
         self.has_nvml.get_or_init(nvml::start)
     }
 
-    /// A setting for a card that is not there leaves the intended one uncapped.
-    pub fn warn_of_unknown_devices(&self, budget: &Budget) {
-        if budget.selectors().next().is_none() || !self.has_nvml() {
-            return;
-        }
-        let mut cards: Vec<Identity> = nvml::devices().filter_map(nvml::Device::identity).collect();
+    /// Every card of the machine, visible to CUDA or not. None without NVML.
+    pub fn installed(&self) -> Option<Vec<Identity>> {
+        let cards = self
+            .has_nvml()
+            .then(nvml::devices)?
+            .filter_map(nvml::Device::identity);
         // NVML does not list MIG instances.
         let visible = device::all().filter_map(|device| device::uuid_digits(device).ok());
-        cards.extend(visible.map(|digits| Identity {
+        let instances = visible.map(|digits| Identity {
             uuid: format!("MIG-{digits}"),
             index: u32::MAX,
             ..<_>::default()
-        }));
-        let is_unknown = |device: &Selector| !cards.iter().any(|card| device.matches(card));
-        for (key, device) in budget.selectors().filter(|(_, device)| is_unknown(device)) {
-            let key = key.name();
-            warn!("{key} names device {device}, and there is none such");
-        }
+        });
+        Some(cards.chain(instances).collect())
     }
 }
 

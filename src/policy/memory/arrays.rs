@@ -37,7 +37,10 @@ impl Arrays {
         if !(1..ABSURD).contains(&size) {
             return call().map(drop);
         }
-        let (request, handle) = (admission.request(context.card, size), Cell::new(0));
+        let (request, handle) = (
+            admission.request(context.card, size, Kind::Array),
+            Cell::new(0),
+        );
         let make = || call().map(|made| handle.set(made)).map(|()| (None, size));
         let placed = blocks.allocate(&request, (context.id, Kind::Array), make);
         let address = request.answer(placed)?;

@@ -121,7 +121,7 @@ impl Blocks {
             let shortfall = card.round_to_pages(size) - reserved.bytes();
             // The driver has taken it already, so only the ceiling can object.
             reserved.absorb(
-                match (card.account.reserve(shortfall, request.ceilings), address) {
+                match (card.account.reserve(shortfall, &request.ceilings), address) {
                     (Some(more), _) => more,
                     (None, None) => card.account.force(shortfall),
                     (None, Some(address)) => {

@@ -1,26 +1,95 @@
 //! Graph memory: the driver's reserve for graphs, read after each launch of one that allocates.
+//!
+//! Nodes share memory, so their sum would overcount. A launch needs at least its largest node, or
+//! all that outlives it, beside what is live and what other streams' launches are using.
 
-use std::sync::Mutex;
+use std::cmp::Reverse;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use vramcap_core::ledger::{Charge, Kind, Reservation};
+use vramcap_core::size::MIB;
 
 use crate::driver::abi::*;
-use crate::driver::{Outcome, graph};
-use crate::policy::admit::Admission;
+use crate::driver::{Outcome, graph, stream};
+use crate::policy::admit::{Admission, Request};
 use crate::policy::base::{ABSURD, lock};
 use crate::policy::device::{Card, Cards, PerCard};
+use crate::policy::refusals::Denial;
 use crate::policy::unsettled;
 
-/// The largest allocation node on each card, the largest of all first. Nodes share memory, so
-/// their sum would overcount.
-type Needs = Vec<(&'static Card, u64)>;
+/// The step in which the reserve is believed to grow.
+const CHUNK: u64 = 32 * MIB;
+
+struct Plan {
+    /// The largest first.
+    needs: Vec<Need>,
+    /// What other graphs have allocated, and this one frees.
+    frees: Vec<CUdeviceptr>,
+    /// One more than the identity of the stream that it last ran in.
+    last_stream: AtomicUsize,
+}
+
+struct Need {
+    card: &'static Card,
+    size: u64,
+    outliving: Vec<(CUdeviceptr, u64)>,
+}
+
+struct Reserve {
+    charge: Charge,
+    live: FxHashMap<CUdeviceptr, u64>,
+    live_bytes: u64,
+    /// By stream, the most that its launches have needed only while they ran.
+    scratch: FxHashMap<usize, u64>,
+    scratch_bytes: u64,
+}
+
+impl Reserve {
+    fn forget(&mut self, address: CUdeviceptr) {
+        self.live_bytes -= self.live.remove(&address).unwrap_or(0);
+    }
+
+    /// The least that the reserve must grow by for a launch.
+    fn growth(&mut self, need: &Need, stream: usize) -> u64 {
+        let mut busy =
+            self.live_bytes + self.scratch_bytes - self.scratch.get(&stream).unwrap_or(&0);
+        if busy > 0
+            && let Ok(used) = graph::used(need.card.device())
+        {
+            if used <= self.live_bytes {
+                (self.scratch, self.scratch_bytes) = <_>::default();
+            }
+            busy = busy.min(used);
+        }
+        // A graph that frees its own allocations at the next launch uses their memory again.
+        let own = need
+            .outliving
+            .iter()
+            .filter_map(|(address, _)| self.live.get(address));
+        (busy.saturating_sub(own.sum()) + need.size).saturating_sub(self.charge.bytes())
+    }
+
+    fn launched(&mut self, need: &Need, stream: usize) {
+        let mut scratch = need.size;
+        for (address, size) in &need.outliving {
+            self.forget(*address);
+            self.live.insert(*address, *size);
+            (self.live_bytes, scratch) = (self.live_bytes + size, scratch.saturating_sub(*size));
+        }
+        let known = self.scratch.entry(stream).or_default();
+        self.scratch_bytes += scratch.saturating_sub(*known);
+        *known = scratch.max(*known);
+    }
+}
 
 pub struct Graphs {
     cards: &'static Cards,
     admission: &'static Admission,
-    allocating: Mutex<FxHashMap<CUgraphExec, Needs>>,
-    reserves: PerCard<Mutex<Charge>>,
+    plans: Mutex<FxHashMap<CUgraphExec, Arc<Plan>>>,
+    reserves: PerCard<Mutex<Reserve>>,
 }
 
 impl Graphs {
@@ -28,98 +97,177 @@ impl Graphs {
         Self {
             cards,
             admission,
-            allocating: Mutex::default(),
+            plans: Mutex::default(),
             reserves: PerCard::default(),
         }
     }
 
-    fn reserve(&self, card: &'static Card) -> &Mutex<Charge> {
-        let empty = || Mutex::new(Charge::empty(&card.account, Kind::Graph));
-        self.reserves.of(card, empty)
+    fn reserve(&self, card: &'static Card) -> &Mutex<Reserve> {
+        self.reserves.of(card, || {
+            Mutex::new(Reserve {
+                charge: Charge::empty(&card.account, Kind::Graph),
+                live: FxHashMap::default(),
+                live_bytes: 0,
+                scratch: FxHashMap::default(),
+                scratch_bytes: 0,
+            })
+        })
     }
 
-    /// `call` gives the executable graph, and uploads it too if `uploads`.
+    fn plan(&self, graph: CUgraph) -> Outcome<Plan> {
+        let nodes = graph::memory_nodes(graph);
+        // An address can be used again within a graph, so each free cancels one allocation.
+        let mut frees = FxHashMap::<CUdeviceptr, usize>::default();
+        nodes
+            .frees
+            .iter()
+            .for_each(|address| *frees.entry(*address).or_default() += 1);
+        let mut needs = FxHashMap::<CUdevice, Need>::default();
+        for (device, address, size) in nodes.allocations {
+            let Some(card) = self.cards.of_device(device)? else {
+                continue;
+            };
+            let (size, outliving) = (card.round_to_pages(size.min(ABSURD)), Vec::new());
+            let need = needs.entry(device).or_insert(Need {
+                card,
+                size,
+                outliving,
+            });
+            need.size = need.size.max(size);
+            match frees.get_mut(&address) {
+                Some(count @ 1..) => *count -= 1,
+                _ => need.outliving.push((address, size)),
+            }
+        }
+        let mut needs: Vec<Need> = needs.into_values().collect();
+        for need in &mut needs {
+            let outliving = need
+                .outliving
+                .iter()
+                .fold(0, |sum, (_, size)| ABSURD.min(sum + size));
+            need.size = need.size.max(outliving);
+        }
+        needs.sort_by_key(|need| Reverse(need.size));
+        frees.retain(|_, count| *count > 0);
+        let (frees, last_stream) = (frees.into_keys().collect(), AtomicUsize::new(0));
+        Ok(Plan {
+            needs,
+            frees,
+            last_stream,
+        })
+    }
+
+    /// `call` makes or updates an executable graph, and gives it. It may upload it too, in a stream.
     pub fn instantiate(
         &self,
         graph: CUgraph,
-        uploads: bool,
+        upload_in: Option<CUstream>,
         call: impl Fn() -> Outcome<CUgraphExec>,
-    ) -> Outcome {
-        let mut nodes = graph::allocations(graph);
-        nodes.sort_by_key(|(_, size)| std::cmp::Reverse(*size));
-        let mut needs = Needs::new();
-        for (device, size) in nodes {
-            if needs.iter().all(|(card, _)| card.device() != device) {
-                needs.extend(self.cards.of_device(device)?.map(|card| (card, size)));
-            }
-        }
-        let executable = self.back(if uploads { &needs } else { &[] }, call)?;
-        let mut allocating = lock(&self.allocating);
-        allocating.remove(&executable);
-        allocating.extend((!needs.is_empty()).then_some((executable, needs)));
-        Ok(())
+    ) -> Outcome<CUgraphExec> {
+        let plan = self.plan(graph)?;
+        let executable = match upload_in {
+            Some(stream) => self.back(&plan, stream::identity(stream), call)?,
+            None => call()?,
+        };
+        let has_memory = !plan.needs.is_empty() || !plan.frees.is_empty();
+        let mut plans = lock(&self.plans);
+        plans.remove(&executable);
+        plans.extend(has_memory.then(|| (executable, Arc::new(plan))));
+        Ok(executable)
     }
 
     pub fn destroy(&self, executable: CUgraphExec, call: impl Fn() -> Outcome) -> Outcome {
-        let entry = lock(&self.allocating).remove_entry(&executable);
-        call().inspect_err(|_| lock(&self.allocating).extend(entry))
+        let entry = lock(&self.plans).remove_entry(&executable);
+        call().inspect_err(|_| lock(&self.plans).extend(entry))
     }
 
-    /// `call` launches or uploads the graph.
-    pub fn launch(&self, executable: CUgraphExec, call: impl Fn() -> Outcome) -> Outcome {
-        let needs = lock(&self.allocating).get(&executable).cloned();
-        self.back(&needs.unwrap_or_default(), call)
-    }
-
-    /// Makes a call that gives a graph its memory, unless a largest node cannot fit.
-    fn back<T>(&self, needs: &[(&'static Card, u64)], call: impl Fn() -> Outcome<T>) -> Outcome<T> {
-        let Some((largest, others)) = needs.split_first() else {
+    /// `call` launches the graph, or if it `only_uploads` gives it its memory.
+    pub fn launch(
+        &self,
+        executable: CUgraphExec,
+        stream: CUstream,
+        only_uploads: bool,
+        call: impl Fn() -> Outcome,
+    ) -> Outcome {
+        let Some(plan) = lock(&self.plans).get(&executable).cloned() else {
             return call();
         };
-        let others = others.iter().map(|need| self.place(*need, || Ok(())));
-        let others = others.collect::<Outcome<Vec<_>>>()?;
-        let placed = self.place(*largest, || unsettled::during(&call));
-        for (((), reserved), (card, _)) in others.into_iter().zip(&needs[1..]) {
-            self.commit(card, reserved);
+        let stream = stream::identity(stream);
+        self.back(&plan, stream, call)?;
+        if !only_uploads {
+            plan.frees.iter().for_each(|address| self.freed(*address));
+            for need in &plan.needs {
+                lock(self.reserve(need.card)).launched(need, stream);
+            }
         }
-        let (made, reserved) = placed.inspect_err(|_| self.read_reserve(largest.0))?;
-        self.commit(largest.0, reserved);
+        Ok(())
+    }
+
+    /// The program has freed something, which may have outlived a graph.
+    pub fn freed(&self, address: CUdeviceptr) {
+        self.reserves
+            .all()
+            .for_each(|reserve| lock(reserve).forget(address));
+    }
+
+    /// Makes a call that gives a graph its memory, unless that cannot fit.
+    fn back<T>(&self, plan: &Plan, stream: usize, call: impl Fn() -> Outcome<T>) -> Outcome<T> {
+        let Some((largest, others)) = plan.needs.split_first() else {
+            return call();
+        };
+        let is_repeat = plan.last_stream.load(Relaxed) == stream.wrapping_add(1);
+        let others = others
+            .iter()
+            .map(|need| self.place(need, stream, is_repeat, || Ok(())));
+        let others = others.collect::<Outcome<Vec<_>>>()?;
+        let placed = self.place(largest, stream, is_repeat, || unsettled::during(&call));
+        for ((), request, reserved) in others {
+            self.commit(&request, reserved);
+        }
+        let (made, request, reserved) = placed.inspect_err(|_| self.read_reserve(largest.card))?;
+        self.commit(&request, reserved);
+        plan.last_stream.store(stream.wrapping_add(1), Relaxed);
         Ok(made)
     }
 
     fn place<T>(
         &self,
-        (card, size): (&'static Card, u64),
+        need: &Need,
+        stream: usize,
+        is_repeat: bool,
         call: impl Fn() -> Outcome<T>,
-    ) -> Outcome<(T, Reservation<'static>)> {
-        let request = self.admission.request(card, size);
-        let growth = || {
-            size.min(ABSURD)
-                .saturating_sub(lock(self.reserve(card)).bytes())
+    ) -> Outcome<(T, Request, Reservation<'static>)> {
+        let request = self.admission.request(need.card, need.size, Kind::Graph);
+        // It may take more than its least. Past the ceiling that is not risked again.
+        let placed = match !is_repeat && request.is_past(CHUNK) {
+            true => Err(Denial::Ours),
+            false => request.place(|| lock(self.reserve(need.card)).growth(need, stream), call),
         };
-        request.answer(request.place(growth, call))
+        let (made, reserved) = request.answer(placed)?;
+        Ok((made, request, reserved))
     }
 
-    fn commit(&self, card: &'static Card, reserved: Reservation<'static>) {
-        let mut reserve = lock(self.reserve(card));
-        if let Ok(bytes) = graph::reserved(card.device()) {
-            let holder = || self.admission.request(card, bytes).holder(bytes);
-            reserve.follow_request(bytes, reserved, holder);
+    fn commit(&self, request: &Request, reserved: Reservation<'static>) {
+        let mut reserve = lock(self.reserve(request.card));
+        if let Ok(bytes) = graph::reserved(request.card.device()) {
+            reserve
+                .charge
+                .follow_request(bytes, reserved, || request.holder(bytes));
         }
     }
 
     /// The driver may trim graph memory by itself, when the card is full.
     pub fn read_reserve(&self, card: &'static Card) {
         let mut reserve = lock(self.reserve(card));
-        if reserve.bytes() > 0
+        if reserve.charge.bytes() > 0
             && let Ok(bytes) = graph::reserved(card.device())
         {
-            reserve.follow(bytes);
+            reserve.charge.follow(bytes);
         }
     }
 
     pub fn trim(&self, card: &'static Card) {
-        if lock(self.reserve(card)).bytes() > 0 {
+        if lock(self.reserve(card)).charge.bytes() > 0 {
             let _ = self.trim_by(card.device(), || graph::trim(card.device()));
         }
     }

@@ -1,6 +1,6 @@
 //! Stream-ordered pools: each is charged its reserve, idle bytes too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use vramcap_core::ledger::{Charge, Kind, Reservation};
@@ -191,6 +191,8 @@ pub struct Pools {
 #[derive(Default)]
 struct Table {
     living: BTreeMap<CUmemoryPool, Arc<Pool>>,
+    /// The program's pools that take nothing of a card.
+    uncharged: BTreeSet<CUmemoryPool>,
     /// Those with a free since the last synchronisation.
     freed: Vec<CUmemoryPool>,
     /// The last that was read in its turn.
@@ -200,6 +202,14 @@ struct Table {
 impl Pools {
     pub fn find(&self, handle: CUmemoryPool) -> Option<Arc<Pool>> {
         lock(&self.table).living.get(&handle).cloned()
+    }
+
+    pub fn add_uncharged(&self, handle: CUmemoryPool) {
+        lock(&self.table).uncharged.insert(handle);
+    }
+
+    pub fn is_uncharged(&self, handle: CUmemoryPool) -> bool {
+        lock(&self.table).uncharged.contains(&handle)
     }
 
     /// Finds or makes the handle's entry.
@@ -243,6 +253,22 @@ impl Pools {
         stream: CUstream,
         call: impl Fn() -> Outcome<CUdeviceptr>,
     ) -> Result<(CUdeviceptr, Lease), Denial> {
+        match Self::attempt(request, pool.clone(), stream, &call) {
+            Err(Denial::Ours) => {
+                // A full card would take back what the stream has finished freeing, and so do we.
+                stream::poll(stream);
+                Self::attempt(request, pool, stream, &call)
+            }
+            attempted => attempted,
+        }
+    }
+
+    fn attempt(
+        request: &Request,
+        pool: Arc<Pool>,
+        stream: CUstream,
+        call: impl Fn() -> Outcome<CUdeviceptr>,
+    ) -> Result<(CUdeviceptr, Lease), Denial> {
         let mut lease = Lease::new(pool, request.size);
         let pool = lease.pool();
         // It would overshoot again, and the driver may not have taken the last excess back yet.
@@ -268,7 +294,8 @@ impl Pools {
 
     pub fn destroy(&self, handle: CUmemoryPool, call: impl Fn() -> Outcome) -> Outcome {
         let Some(pool) = lock(&self.table).living.remove(&handle) else {
-            return call();
+            let was_known = lock(&self.table).uncharged.remove(&handle);
+            return call().inspect_err(|_| _ = was_known.then(|| self.add_uncharged(handle)));
         };
         pool.read_reserve(None);
         pool.set_destroyed(true);
@@ -298,6 +325,7 @@ impl Pools {
             living,
             freed,
             turn,
+            ..
         } = &mut *table;
         let in_turn = living.range(*turn + 1..).chain(living.range(..=*turn));
         let in_turn = in_turn.take(POOLS_IN_TURN).map(|(handle, _)| *handle);

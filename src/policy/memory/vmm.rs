@@ -90,6 +90,17 @@ impl Vmm {
                 let tried = call().map(vmm::release);
                 return Err(tried.map_or_else(Denial::Drivers, |_| Denial::Ours));
             }
+            // So does one for a kind of handle that it may not offer, which programs fall back from.
+            Err(Denial::Ours)
+                if properties.requestedHandleTypes > CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR =>
+            {
+                let tried =
+                    vmm::granularity(properties).and_then(|least| vmm::create(least, properties));
+                let denial = tried.map(vmm::release).err().map(Denial::Drivers);
+                return Err(denial
+                    .filter(|it| !it.is_for_lack_of_room())
+                    .unwrap_or(Denial::Ours));
+            }
             placed => placed?,
         };
         let charge = Charge::of(reserved, Kind::Vmm, request.holder(size));

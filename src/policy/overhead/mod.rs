@@ -4,13 +4,14 @@
 //! we charge. Elsewhere it is the drop in free memory around each load, which others can disturb:
 //! so that is bounded, taken again when it looks wrong, and lowered when the card disproves it.
 
+mod gate;
 mod probe;
 
 use std::sync::{Mutex, MutexGuard};
 
 use tracing::debug;
 use vramcap_core::ledger::{Charge, Kind, OverheadMethod};
-use vramcap_core::overhead::{Crowd, Measurements, Reading, Schedule, context_cost};
+use vramcap_core::overhead::{Crowd, Measurements, OwnEntry, Reading, Schedule, context_cost};
 use vramcap_core::settings;
 use vramcap_core::size::{Human, MIB};
 
@@ -20,8 +21,8 @@ use super::base::lock;
 use super::device::{Card, Context, ContextId, PerCard};
 use crate::driver::{Outcome, nvml};
 
-/// What NVML may list for a process that has no context yet.
-const BEFORE_ANY_CONTEXT: u64 = 16 * MIB;
+/// How far NVML's figures for a process and for the card may disagree.
+const TOLERANCE: u64 = 16 * MIB;
 
 pub struct Overhead {
     setting: settings::Overhead,
@@ -33,8 +34,7 @@ pub struct Overhead {
 struct State {
     charge: Charge,
     fixed: Option<u64>,
-    /// Whether NVML's entry with our PID is ours; unset before the first context.
-    pid_is_ours: Option<bool>,
+    entry: OwnEntry,
     has_own_figure: bool,
     measured: Measurements<ContextId>,
     /// Other members were starting contexts, or allocating, while ours was measured.
@@ -69,8 +69,8 @@ impl Overhead {
         lock(self.states.of(card, || {
             Mutex::new(State {
                 charge: Charge::empty(&card.account, Kind::Overhead),
-                fixed: self.setting.bytes(&card.ledger.identity(card.id)),
-                pid_is_ours: None,
+                fixed: self.setting.0.bytes(&card.identity()),
+                entry: OwnEntry::default(),
                 has_own_figure: false,
                 measured: Measurements::default(),
                 was_crowded: false,
@@ -97,27 +97,27 @@ impl Overhead {
         card: &'static Card,
         make: impl FnOnce() -> Outcome<Option<ContextId>>,
     ) -> Outcome {
-        let (fixed, is_first) = {
-            let state = self.state(card);
-            (state.fixed, state.pid_is_ours.is_none())
-        };
-        if is_first && fixed.is_none() {
-            // An entry that is there before our context belongs to another PID namespace.
-            let listed = card.nvml.and_then(nvml::Device::held_by_our_pid);
-            let is_ours = listed.unwrap_or(0) <= card.account.held() + BEFORE_ANY_CONTEXT;
-            self.state(card).pid_is_ours.get_or_insert(is_ours);
-        }
+        let fixed = self.state(card).fixed;
+        let pass = gate::admit(self.probe.admission, card, fixed)?;
+        let is_unlisted = fixed.is_none() && !self.state(card).entry.is_known();
+        let listed = || card.nvml.and_then(nvml::Device::processes);
+        let listed_before = is_unlisted.then(listed).flatten();
         let ledger = card.ledger;
         ledger.sweep_if_due();
         let events = ledger.context_events(card.id);
         let others_are_starting = ledger.contexts_starting(card.id) > 0;
         let fellows = card.account.held_by_fellows();
         let before = self.probe.unexplained(card);
-        card.account.while_starting_context(|| {
+        let cost = card.account.while_starting_context(|| {
             let context = make()?;
             let crowded = others_are_starting || ledger.context_events(card.id) != events + 1;
+            if let Some((before, after)) = listed_before.and_then(|it| Some((it, listed()?))) {
+                self.state(card)
+                    .entry
+                    .appeared(&before, &after, std::process::id());
+            }
             let repeat = |taken| {
-                let is_needed = !crowded && self.own_figure(card).is_none();
+                let is_needed = !crowded && !self.state(card).entry.is_known();
                 is_needed.then(|| self.probe.scratch_context(card, taken))?
             };
             let measure = || context_cost(before, self.probe.unexplained(card), repeat);
@@ -128,18 +128,33 @@ impl Overhead {
             let mut state = self.state(card);
             state.measured.add_context(context, bytes);
             state.was_crowded |= crowded || were_busy;
-            Outcome::Ok(())
+            // What was set aside stays charged until the check below has a better figure.
+            state.charge.restore(pass.reserved);
+            Outcome::Ok(Some(bytes).filter(|_| fixed.is_none() && !crowded && !were_busy))
         })?;
         self.contexts_changed(card);
+        if let Some(cost) = cost {
+            let state = self.state(card);
+            let cost = cost.min(state.charge.bytes() / state.measured.contexts().max(1) as u64);
+            card.account
+                .in_each_ledger()
+                .for_each(|(ledger, id)| ledger.note_context_cost(id, cost));
+        }
         Ok(())
     }
 
     /// The runtime can start the primary context through tables that no hook sees.
     pub fn charge_unseen_context(&self, card: &'static Card) {
-        let pid_is_ours = is_in_first_pid_namespace();
+        let listed = card
+            .nvml
+            .and_then(nvml::Device::processes)
+            .unwrap_or_default();
+        let is_listed = is_in_first_pid_namespace() && listed.has(std::process::id());
         let mut state = self.state(card);
         if !state.measured.has_primary() {
-            state.pid_is_ours.get_or_insert(pid_is_ours);
+            if is_listed {
+                state.entry.assume(std::process::id());
+            }
             let bytes = state.fixed.unwrap_or(0);
             state.measured.add_context(None, bytes);
             drop(state);
@@ -206,34 +221,44 @@ impl Overhead {
         }
     }
 
-    /// NVML's figure for this process, if it can be ours.
-    fn own_figure(&self, card: &'static Card) -> Option<u64> {
-        let is_trusted = self.state(card).pid_is_ours == Some(true);
-        card.nvml.filter(|_| is_trusted)?.held_by_our_pid()
-    }
-
     /// Brings the charge into line with the best figure to be had.
     fn check(&self, card: &'static Card) {
-        let method = self.method(card);
-        let is_auto = method.is_some_and(|method| method != OverheadMethod::Fixed);
+        let is_auto = self
+            .method(card)
+            .is_some_and(|it| it != OverheadMethod::Fixed);
         let moment = is_auto.then(|| self.probe.quiet_moment(card)).flatten();
-        let figure = is_auto.then(|| self.own_figure(card)).flatten();
-        let unexplained = (is_auto && figure.is_none()).then(|| self.probe.unexplained(card));
-        let kinds = card.account.by_kind();
+        let list = || card.nvml.filter(|_| is_auto)?.processes();
+        let (listed, kinds) = (list(), card.account.by_kind());
         // NVML leaves managed memory out.
         let blocks = kinds.sum() - kinds.of(Kind::Overhead) - kinds.of(Kind::Managed);
-        let by_figure = figure.map(|figure| figure.saturating_sub(blocks));
         let is_still = || moment.is_some() && self.probe.quiet_moment(card) == moment;
+        if let Some(listed) = listed.as_ref().filter(|_| is_still()) {
+            self.state(card).entry.observe(listed, blocks);
+        }
+        let figure_in = |listed: Option<&_>| self.state(card).entry.figure(listed?);
+        let figure = figure_in(listed.as_ref());
+        let by_figure = figure.map(|figure| figure.saturating_sub(blocks));
+        let is_a_rise = by_figure.is_some_and(|bytes| bytes > kinds.of(Kind::Overhead));
+        if is_a_rise {
+            card.ledger.sweep();
+        }
+        let unexplained =
+            (is_auto && (figure.is_none() || is_a_rise)).then(|| self.probe.unexplained(card));
+        // An entry that holds more than the card has to explain is some other member's.
+        let is_possible = by_figure
+            .zip(unexplained.flatten())
+            .is_none_or(|(ours, all)| ours <= all + TOLERANCE);
         // Another thread can make a pool shrink just before NVML is read, and grow back just after,
         // with no trace in our record. So a figure that would change the charge is read again.
         let is_confirmed = || {
             by_figure.is_none_or(|bytes| bytes == kinds.of(Kind::Overhead))
-                || (self.own_figure(card) == figure && is_still())
+                || (figure_in(list().as_ref()) == figure && is_still())
         };
-        let is_quiet = is_still() && is_confirmed();
+        let is_quiet = is_possible && is_still() && is_confirmed();
 
         let mut state = self.state(card);
         state.is_unconfirmed &= is_auto && !is_quiet;
+        state.has_own_figure &= !(is_quiet && listed.is_some() && figure.is_none());
         let bytes = if let Some(bytes) = by_figure.filter(|_| is_quiet) {
             state.has_own_figure = true;
             bytes
@@ -246,7 +271,7 @@ impl Overhead {
                 .map(|unexplained| Reading {
                     unexplained,
                     crowd: state.was_crowded.then(|| Crowd {
-                        others: card.others(),
+                        others: card.ledger.others_at_first(card.id).unwrap_or(0),
                         contexts: card.ledger.contexts(card.id),
                     }),
                 });
@@ -259,7 +284,9 @@ impl Overhead {
         if let Some(method) = state.method()
             && (method != OverheadMethod::Measured || has_no_figure)
         {
-            card.ledger.note_overhead_method(card.id, method);
+            for (ledger, id) in card.account.in_each_ledger() {
+                ledger.note_overhead_method(id, method);
+            }
         }
     }
 }

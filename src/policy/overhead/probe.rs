@@ -20,7 +20,8 @@ impl Probe {
     pub fn unexplained(&self, card: &Card) -> Option<u64> {
         let blocks = || {
             let kinds = card.ledger.by_kind(card.id);
-            kinds.sum() - kinds.of(Kind::Overhead)
+            // Managed memory takes nothing until it is touched, so it explains nothing for certain.
+            kinds.sum() - kinds.of(Kind::Overhead) - kinds.of(Kind::Managed)
         };
         let before = blocks();
         // One source throughout, because the driver's and NVML's figures may differ.
@@ -32,7 +33,9 @@ impl Probe {
 
     /// Makes a second context only to measure it, twice over: as it comes and as it goes.
     pub fn scratch_context(&self, card: &'static Card, at_most: u64) -> Option<u64> {
-        let request = self.admission.request(card, 2 * at_most.min(CONTEXT_BOUND));
+        let request = self
+            .admission
+            .request(card, 2 * at_most.min(CONTEXT_BOUND), Kind::Overhead);
         let reserve = || request.reserve(request.size);
         let _room = request.limits.is_capped().then(reserve)??;
         let read = || self.unexplained(card);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use rustc_hash::FxHashSet;
 use vramcap_core::ledger::Charge;
 
 use crate::driver::abi::*;
@@ -33,8 +34,9 @@ pub struct SpilledBlocks {
 #[derive(Default)]
 struct State {
     live: BTreeMap<CUdeviceptr, SpilledBlock>,
-    /// How many streams are being captured. Waiting for a context would break a capture.
-    captures: u32,
+    /// The streams that are being captured. Waiting for a context would break a capture, which may
+    /// reach into any context.
+    captures: FxHashSet<(Option<CUcontext>, usize)>,
     /// Freed during a capture.
     put_off: Vec<SpilledBlock>,
 }
@@ -88,15 +90,31 @@ impl SpilledBlocks {
         }
     }
 
-    pub fn capture_began(&self) {
-        lock(&self.state).captures += 1;
+    pub fn is_any_capture(&self) -> bool {
+        !lock(&self.state).captures.is_empty()
     }
 
-    pub fn capture_ended(&self) {
-        let mut state = lock(&self.state);
-        state.captures = state.captures.saturating_sub(1);
-        let put_off = std::mem::take(&mut state.put_off);
-        drop(state);
+    /// `call` begins a capture of `stream`, or ends one.
+    pub fn change_capture(&self, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+        let id = (stream::context_of(stream), stream::identity(stream));
+        lock(&self.state).captures.insert(id);
+        let outcome = call();
+        if !stream::is_captured(stream) {
+            lock(&self.state).captures.remove(&id);
+            self.finish_put_off();
+        }
+        outcome
+    }
+
+    pub fn stream_destroyed(&self, stream: CUstream) {
+        lock(&self.state)
+            .captures
+            .retain(|(_, other)| *other != stream);
+        self.finish_put_off();
+    }
+
+    fn finish_put_off(&self) {
+        let put_off = std::mem::take(&mut lock(&self.state).put_off);
         for block in put_off {
             let _ = self.wait_and_take_apart(block);
         }
@@ -105,7 +123,7 @@ impl SpilledBlocks {
     /// A fault in the work waited for is the program's to hear of, as it would be from `cuMemFree`.
     fn wait_and_take_apart(&self, block: SpilledBlock) -> Outcome {
         let mut state = lock(&self.state);
-        if state.captures > 0 {
+        if !state.captures.is_empty() {
             state.put_off.push(block);
             return Ok(());
         }
@@ -142,10 +160,14 @@ impl SpilledBlocks {
                 state.live.insert(start, block);
             }
         }
+        state
+            .captures
+            .retain(|(context, _)| ended.iter().all(|it| Some(it.handle) != *context));
         drop(state);
         // Pinned memory went with its context.
         gone.retain(|block| !(has_ended(block) && matches!(block.backing, Backing::Pinned(_))));
         gone.into_iter()
             .for_each(|block| _ = self.take_apart(block));
+        self.finish_put_off();
     }
 }

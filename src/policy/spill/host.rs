@@ -16,11 +16,6 @@ use crate::policy::limits::Budgets;
 use crate::policy::memory::{Lease, Place, Pool, Pools};
 
 const HOST_PAGE: u64 = 4096;
-const POOL_ATTRIBUTES: [u32; 3] = [
-    CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
-];
 
 pub struct Host {
     budgets: &'static Budgets,
@@ -44,10 +39,10 @@ impl Host {
         needed: u64,
     ) -> Result<Reservation<'static>, Obstacle> {
         let bounds = self.bounds(card);
-        let reserved = card.host.reserve(needed, bounds).or_else(|| {
+        let reserved = card.host.reserve(needed, &bounds).or_else(|| {
             let host_pools = lock(&self.host_pools).clone();
             host_pools.iter().for_each(|pool| pool.trim());
-            card.host.reserve_again(needed, bounds)
+            card.host.reserve_again(needed, &bounds)
         });
         let mut reserved = reserved.ok_or_else(|| self.past_bound(card, needed))?;
         reserved.announce();
@@ -60,11 +55,7 @@ impl Host {
     }
 
     fn bounds(&self, card: &Card) -> Ceilings {
-        let (group, own) = self.budgets.group_and_own(card);
-        Ceilings {
-            group: group.spill,
-            own: own.spill,
-        }
+        self.budgets.in_force(card).spill_ceilings()
     }
 
     fn past_bound(&self, card: &Card, needed: u64) -> Obstacle {
@@ -100,7 +91,7 @@ impl Host {
             reserve(size).or_else(|obstacle| reserve(lease.growth()).map_err(|_| obstacle))?;
         let expected = reserved.bytes();
         let address = pool::allocate(host_pool.handle, size, stream).map_err(Obstacle::Driver)?;
-        if lease.commit(request, reserved) > expected && card.host.is_above(self.bounds(card), 0) {
+        if lease.commit(request, reserved) > expected && card.host.is_above(&self.bounds(card), 0) {
             let _ = pool::free(address, stream);
             host_pool.trim();
             return Err(self.past_bound(card, size));
@@ -115,7 +106,7 @@ impl Host {
         {
             return Ok(pool.clone());
         }
-        for location in locations(card.device(), POOL_ATTRIBUTES) {
+        for location in device::host_pools(card.device()) {
             let made = pool::create(location).and_then(|handle| {
                 let granted = pool::grant(handle, card.device());
                 granted
@@ -135,25 +126,4 @@ impl Host {
         }
         Err(Obstacle::Unsupported("pools on the host"))
     }
-}
-
-/// The host locations worth trying, given the attributes that tell of the feature at all, on a
-/// NUMA node, and on the host at large.
-pub fn locations(device: CUdevice, [feature, on_node, on_host]: [u32; 3]) -> Vec<CUmemLocation> {
-    let attribute = |attribute| device::attribute(device, attribute);
-    if attribute(feature) == Ok(0) {
-        return Vec::new();
-    }
-    // Drivers had NUMA locations before they had an attribute that says so.
-    let node = (attribute(on_node) != Ok(0)).then(|| CUmemLocation {
-        r#type: CU_MEM_LOCATION_TYPE_HOST_NUMA,
-        id: attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)
-            .unwrap_or(0)
-            .max(0),
-    });
-    let host = (attribute(on_host) == Ok(1)).then_some(CUmemLocation {
-        r#type: CU_MEM_LOCATION_TYPE_HOST,
-        id: 0,
-    });
-    node.into_iter().chain(host).collect()
 }

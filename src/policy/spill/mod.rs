@@ -6,6 +6,9 @@
 mod blocks;
 mod host;
 mod obstacle;
+mod order;
+mod overflow;
+mod retry;
 mod splitter;
 
 use std::mem::{Discriminant, discriminant};
@@ -15,22 +18,29 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::{debug, warn};
 use vramcap_core::ledger::Kind;
+use vramcap_core::settings::SpillOn;
 use vramcap_core::size::Human;
 
 pub use blocks::SpilledBlocks;
 use blocks::{Backing, SpilledBlock};
-pub use host::Host;
+use host::Host;
 use obstacle::Obstacle;
+use overflow::Overflow;
+pub use retry::request_ended;
 
 use super::admit::Request;
 use super::base::lock;
-use super::memory::{SpilledRange, Split, Vmm};
+use super::limits::Budgets;
+use super::memory::{Memory, SpilledRange, Split, Vmm};
 use crate::driver::abi::*;
 use crate::driver::device;
 use crate::driver::memory::{MemoryHandle, vmm};
 
 pub struct Spill {
+    spill_on: SpillOn,
+    budgets: &'static Budgets,
     host: Host,
+    overflow: Overflow,
     pub blocks: SpilledBlocks,
     vmm: &'static Vmm,
     has_begun: AtomicBool,
@@ -38,11 +48,14 @@ pub struct Spill {
 }
 
 impl Spill {
-    pub fn new(host: Host, vmm: &'static Vmm) -> Self {
+    pub fn new(spill_on: SpillOn, budgets: &'static Budgets, memory: &'static Memory) -> Self {
         Self {
-            host,
+            spill_on,
+            budgets,
+            host: Host::new(budgets, &memory.pools),
+            overflow: Overflow::default(),
             blocks: SpilledBlocks::default(),
-            vmm,
+            vmm: &memory.vmm,
             has_begun: AtomicBool::new(false),
             obstacles_said: Mutex::default(),
         }
@@ -100,6 +113,11 @@ impl Spill {
         Some(self.vmm.add_spilled(split))
     }
 
+    /// The process may have shrunk.
+    pub fn settle(&self) {
+        self.overflow.settle();
+    }
+
     /// The spilled block that `address` lies in, whichever call made it.
     pub fn range(&self, address: CUdeviceptr) -> Option<SpilledRange> {
         let find = || {
@@ -126,15 +144,12 @@ impl Spill {
         start
     }
 
-    /// Runs `spill` if the request qualifies, and says what came of it.
+    /// Runs `spill`, and says what came of it.
     fn attempt<T>(
         &self,
         request: &Request,
         spill: impl FnOnce() -> Result<T, Obstacle>,
     ) -> Option<T> {
-        if request.size < request.limits.spill_min {
-            return None;
-        }
         let size = Human(request.size);
         let spilled = match device::attribute(request.card.device(), CU_DEVICE_ATTRIBUTE_INTEGRATED)
         {

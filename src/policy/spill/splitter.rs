@@ -1,22 +1,14 @@
 //! Makes a [`Split`]: as much as the card has room for, and the rest on the host.
 
 use vramcap_core::ledger::{Charge, Kind, Reservation};
-use vramcap_core::size::MIB;
 
-use super::host::{self, Host};
+use super::host::Host;
 use super::obstacle::{Obstacle, is_unsupported};
 use crate::driver::abi::*;
+use crate::driver::device;
 use crate::driver::memory::vmm;
 use crate::policy::admit::Request;
 use crate::policy::memory::Split;
-
-/// Left really free beside a split, for what the driver allocates by itself.
-const DRIVER_MARGIN: u64 = 256 * MIB;
-const VMM_ATTRIBUTES: [u32; 3] = [
-    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-];
 
 /// The part on the card has `properties`, and is charged as `kind`.
 pub fn split(
@@ -25,7 +17,7 @@ pub fn split(
     properties: &CUmemAllocationProp,
     kind: Kind,
 ) -> Result<Split, Obstacle> {
-    for location in host::locations(request.card.device(), VMM_ATTRIBUTES) {
+    for location in device::host_vmm(request.card.device()) {
         let on_host = CUmemAllocationProp {
             requestedHandleTypes: properties.requestedHandleTypes,
             ..CUmemAllocationProp::at(location)
@@ -73,21 +65,22 @@ fn split_onto(
 
 /// As much of `size` as the card has room for, in whole steps.
 fn reserve_what_fits(request: &Request, size: u64, step: u64) -> Option<Reservation<'static>> {
-    let Request { card, ceilings, .. } = *request;
-    let margin = request.limits.headroom.max(DRIVER_MARGIN);
+    let (card, ceilings, margin) = (request.card, &request.ceilings, request.margin);
     // Another thread or member may take the room between the look and the reservation.
     for _ in 0..4 {
-        card.ledger.sweep_if_due();
+        card.account.sweep_if_due();
         let free = request.real_free().unwrap_or(u64::MAX);
-        let free = free.saturating_sub(card.account.arriving());
+        let promised = card
+            .account
+            .standing(ceilings, 0)
+            .map_or(0, |it| it.unspent - it.reserved.min(it.unspent));
+        let free = free.saturating_sub(card.account.arriving().saturating_add(promised));
         let room = card.account.room(ceilings).min(free.saturating_sub(margin)) / step * step;
         // If all of it seems to fit, it was the driver that refused, and our figures are no guide.
         if room == 0 || room >= size {
             return None;
         }
-        if let Some(reserved) = card.account.reserve(room, ceilings)
-            && let Some(reserved) = reserved.if_it_leaves(margin, || request.real_free())
-        {
+        if let Some(reserved) = request.reserve(room) {
             return Some(reserved);
         }
     }

@@ -1,73 +1,102 @@
-//! A member's account on one card, or for the host memory that stands in for that card's.
+//! A member's account on one card, or for the host memory that stands in for that card's. What it
+//! holds is charged at every level: to its group, to each above that, and to its user.
 
+use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::layout::{HOST, Holding, library_key};
-use super::protocol::{Ceilings, Counter, Share};
-use super::{ByKind, CardId, Kind, Ledger, Member, NameId, Reservation};
+use super::layout::Holding;
+use super::level::Level;
+use super::protocol::{Counter, Levels, MAX_BYTES, reserve_across};
+use super::tree::Standing;
+use super::{ByKind, CardId, Ceilings, Kind, Ledger, Member, NameId, Place, Reservation};
+use crate::per_device::Identity;
 
 pub struct Account<'a> {
-    member: &'a Member,
-    card: CardId,
-    /// The card's place among a member's holdings, or the host's.
-    index: usize,
-    holding: &'a Holding,
-    share: Share<'a, AtomicU64>,
+    /// In the order of [`Member::ledgers`], and then the root.
+    levels: Vec<Level<'a>>,
+    /// Given if the last of `levels` is the root.
+    place: Option<&'a Place>,
     /// Odd while someone is waiting to see whether the record changes.
     changes: AtomicU64,
 }
 
+/// The level that has no room for a request.
+pub enum Binding {
+    Own,
+    /// Counting from the process's own.
+    Group(usize),
+    Root,
+    /// There is room, but it is promised to other groups.
+    Reserves,
+}
+
 impl Member {
-    pub fn account(&self, card: CardId) -> Account<'_> {
-        self.account_at(card, card.index())
-    }
-
-    /// For what is spilled from `card`. All cards' spilled bytes share one bound.
-    pub fn host_account(&self, card: CardId) -> Account<'_> {
-        self.account_at(card, HOST)
-    }
-
-    fn account_at(&self, card: CardId, index: usize) -> Account<'_> {
-        let holding = &self.slot().holdings[index];
-        Account {
-            member: self,
-            card,
-            index,
-            holding,
-            share: Share {
-                total: &self.ledger.state.totals[index].0.0,
-                held: &holding.held.0,
-            },
-            changes: AtomicU64::new(0),
-        }
+    /// The card's account, and the one for what is spilled from it. All cards share the spill's bound.
+    pub fn accounts(&self, card: &Identity) -> io::Result<[Account<'_>; 2]> {
+        let account = |is_host| {
+            let level =
+                |seat: (_, _)| Ok(Level::new(seat, Ledger::register(seat.0, card)?, is_host));
+            let mut levels = self.seats().map(level).collect::<io::Result<Vec<_>>>()?;
+            let place = self.chain().place.as_ref().filter(|_| !is_host);
+            let root = place.map(|place| place.level(card)).transpose()?.flatten();
+            let place = place.filter(|_| root.is_some());
+            levels.extend(root);
+            let changes = AtomicU64::new(0);
+            io::Result::Ok(Account {
+                levels,
+                place,
+                changes,
+            })
+        };
+        Ok([account(false)?, account(true)?])
     }
 }
 
 impl<'a> Account<'a> {
-    fn ledger(&self) -> &'a Ledger {
-        &self.member.ledger
+    fn own(&self) -> &Level<'a> {
+        &self.levels[0]
     }
 
-    fn sum(&self, figure: impl Fn(&Holding) -> u64) -> u64 {
-        self.ledger().sum(self.index, figure)
+    fn root(&self) -> Option<(&'a Place, &Level<'a>)> {
+        self.place.zip(self.levels.last())
     }
 
-    /// What all members hold, calls in flight included.
+    /// The levels that keep a record of what is held as what: all but the root.
+    fn recording(&self) -> &[Level<'a>] {
+        &self.levels[..self.levels.len() - usize::from(self.place.is_some())]
+    }
+
+    pub fn card(&self) -> CardId {
+        self.own().card
+    }
+
+    /// The card as each of [`Member::ledgers`] knows it.
+    pub fn in_each_ledger(&self) -> impl Iterator<Item = (&'a Ledger, CardId)> {
+        self.recording()
+            .iter()
+            .map(|level| (level.ledger, level.card))
+    }
+
+    fn ceiling(&self, level: usize, ceilings: &Ceilings) -> u64 {
+        if level < self.recording().len() {
+            ceilings.groups.get(level).copied().unwrap_or(MAX_BYTES)
+        } else {
+            ceilings.root
+        }
+    }
+
+    /// What all members of its own group hold, calls in flight included.
     pub fn held_by_group(&self) -> u64 {
-        self.sum(|holding| holding.held.0.read())
+        self.own().held_by_all()
     }
 
     /// What the other members hold, with their calls in flight and without.
     pub fn held_by_fellows(&self) -> (u64, u64) {
+        let is_fellow = |holding: &Holding| !std::ptr::eq(holding, self.own().holding);
         let of_fellows = |figure: fn(&Holding) -> u64| {
-            self.sum(|holding| {
-                if std::ptr::eq(holding, self.holding) {
-                    0
-                } else {
-                    figure(holding)
-                }
-            })
+            self.own()
+                .sum(|it| if is_fellow(it) { figure(it) } else { 0 })
         };
         (
             of_fellows(|holding| holding.held.get()),
@@ -77,57 +106,109 @@ impl<'a> Account<'a> {
 
     /// What this member holds, calls in flight included.
     pub fn held(&self) -> u64 {
-        self.holding.held.get()
+        self.own().holding.held.get()
     }
 
     /// What this member holds, leaving out calls in flight.
     pub fn by_kind(&self) -> ByKind {
-        ByKind::load(&self.holding.kinds)
+        ByKind::load(&self.own().holding.kinds)
     }
 
-    /// What members have announced and the driver may not have taken yet.
+    /// What has been announced and the driver may not have taken yet.
     pub fn arriving(&self) -> u64 {
-        self.sum(|holding| holding.arriving.0.read())
+        let root = self.root().filter(|(place, _)| place.has_promises());
+        let widest = root.map_or(self.own(), |(_, level)| level);
+        widest.sum(|holding| holding.arriving.get())
+    }
+
+    /// Where it stands among the reserves, as if it had `claimed` less. None if the card has none.
+    pub fn standing(&self, ceilings: &Ceilings, claimed: u64) -> Option<Standing> {
+        let (place, root) = self.root().filter(|(place, _)| place.has_promises())?;
+        let ceilings = Ceilings {
+            root: ceilings.root.min(self.own().ledger.real_total(self.card())),
+            ..*ceilings
+        };
+        let held_in = |level: usize| self.levels[level].held_by_all().saturating_sub(claimed);
+        let tree = place.tree(root.card, claimed);
+        let has_reserves = !tree.reserves.is_empty() || !tree.claims.is_empty();
+        has_reserves.then(|| tree.standing(place.path(), ceilings, held_in))
     }
 
     /// The most that a reservation could get now.
-    pub fn room(&self, ceilings: Ceilings) -> u64 {
-        let group = ceilings.group.saturating_sub(self.held_by_group());
-        group.min(ceilings.own.saturating_sub(self.held()))
+    pub fn room(&self, ceilings: &Ceilings) -> u64 {
+        let room = |(index, level): (usize, &Level)| match self.ceiling(index, ceilings) {
+            MAX_BYTES.. => MAX_BYTES,
+            ceiling => ceiling.saturating_sub(level.held_by_all()),
+        };
+        let plainly = || self.levels.iter().enumerate().map(room).min().unwrap_or(0);
+        let room = self
+            .standing(ceilings, 0)
+            .map_or_else(plainly, |it| it.room);
+        room.min(ceilings.own.saturating_sub(self.held()))
     }
 
-    /// Whether use is more than `allowance` above either ceiling.
-    pub fn is_above(&self, ceilings: Ceilings, allowance: u64) -> bool {
-        let group = ceilings.group.saturating_add(allowance);
-        self.held() > ceilings.own.saturating_add(allowance)
-            || (self.share.cached_total() > group && self.held_by_group() > group)
+    /// What keeps `bytes` from fitting, with its ceiling and its use.
+    pub fn binding(&self, ceilings: &Ceilings, bytes: u64) -> Option<(Binding, u64, u64)> {
+        let levels = self.levels.iter().enumerate().map(|(index, level)| {
+            let is_root = index == self.recording().len();
+            let which = if is_root {
+                Binding::Root
+            } else {
+                Binding::Group(index)
+            };
+            (which, self.ceiling(index, ceilings), level.held_by_all())
+        });
+        let reserves = self.standing(ceilings, 0).map(|standing| {
+            let held = self.held_by_group();
+            (Binding::Reserves, held.saturating_add(standing.room), held)
+        });
+        let all = levels.chain([(Binding::Own, ceilings.own, self.held())]);
+        // The first of equals is the one to name.
+        all.chain(reserves)
+            .filter(|(_, ceiling, held)| held.saturating_add(bytes) > *ceiling)
+            .min_by_key(|(_, ceiling, held)| ceiling.saturating_sub(*held))
+    }
+
+    /// Whether use is more than `allowance` above any ceiling.
+    pub fn is_above(&self, ceilings: &Ceilings, allowance: u64) -> bool {
+        let ceilings = ceilings.raised_by(allowance);
+        let is_above =
+            |(index, level): (usize, &Level)| level.is_above(self.ceiling(index, &ceilings), || ());
+        let plainly = || self.levels.iter().enumerate().any(is_above);
+        // With one byte of its use set aside, there is room unless it is past the ceiling.
+        let among_reserves = self.standing(&ceilings, 1).map(|it| it.room == 0);
+        self.held() > ceilings.own || among_reserves.unwrap_or_else(plainly)
+    }
+
+    /// Frees the slots of the dead at every level.
+    pub fn sweep(&self) {
+        self.levels.iter().for_each(|level| level.ledger.sweep());
+    }
+
+    pub fn sweep_if_due(&self) {
+        self.levels
+            .iter()
+            .for_each(|level| level.ledger.sweep_if_due());
     }
 
     /// Sets `bytes` aside if they fit. The dead are swept away before any refusal.
-    pub fn reserve(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
-        self.reserve_or_count(bytes, ceilings, || self.ledger().sweep())
+    pub fn reserve(&self, bytes: u64, ceilings: &Ceilings) -> Option<Reservation<'_>> {
+        self.attempt(bytes, ceilings, true)
     }
 
     /// The same just after a refusal, which has swept already.
-    pub fn reserve_again(&self, bytes: u64, ceilings: Ceilings) -> Option<Reservation<'_>> {
-        self.reserve_or_count(bytes, ceilings, || ())
+    pub fn reserve_again(&self, bytes: u64, ceilings: &Ceilings) -> Option<Reservation<'_>> {
+        self.attempt(bytes, ceilings, false)
     }
 
-    fn reserve_or_count(
-        &self,
-        bytes: u64,
-        ceilings: Ceilings,
-        sweep: impl FnOnce(),
-    ) -> Option<Reservation<'_>> {
-        let by_counting = || {
-            sweep();
-            self.recount();
-            self.share
-                .reserve_exactly(bytes, ceilings, || self.held_by_group())
+    fn attempt(&self, bytes: u64, ceilings: &Ceilings, may_sweep: bool) -> Option<Reservation<'_>> {
+        let attempt = Attempt {
+            account: self,
+            ceilings,
+            may_sweep,
         };
-        let admitted = bytes == 0
-            || self.share.reserve_quickly(bytes, ceilings)
-            || (bytes <= ceilings.group.min(ceilings.own) && by_counting());
+        let is_possible = self.held().saturating_add(bytes) <= ceilings.own.min(MAX_BYTES);
+        let admitted = bytes == 0 || (is_possible && reserve_across(&attempt, bytes));
         admitted.then(|| Reservation::of(self, bytes))
     }
 
@@ -149,17 +230,13 @@ impl<'a> Account<'a> {
     pub(super) fn record(&self, bytes: u64, kind: Kind, library: NameId) {
         self.note_change();
         self.shift_record(bytes as i64, kind, library);
-        let ledger = self.ledger();
-        if self.index == HOST {
-            ledger.sweep_if_due();
-            let peak = &ledger.card(self.card).spilled_peak;
-            peak.raise(ledger.spilled(self.card));
-        } else if self.share.cached_total() > ledger.recent_peak(self.card) {
-            // The cached total only hints at a peak: it also counts the dead, and calls in flight.
-            ledger.look_for_peak(self.card);
-            if self.share.cached_total() > self.held_by_group() {
-                self.recount();
-            }
+    }
+
+    fn shift_record(&self, by: i64, kind: Kind, library: NameId) {
+        for level in self.recording() {
+            level.record(by, kind, || {
+                level.ledger.translate(library, self.own().ledger)
+            });
         }
     }
 
@@ -178,51 +255,22 @@ impl<'a> Account<'a> {
             .change(|version| (version % 2 == 1).then_some(version + 1));
     }
 
-    fn shift_record(&self, by: i64, kind: Kind, library: NameId) {
-        let slot = self.member.slot();
-        if self.index == HOST {
-            return slot.holdings[self.card.index()].spilled.shift(by);
-        }
-        self.holding.kinds[kind as usize].shift(by);
-        if !self.ledger().is_reporting() {
-            return;
-        }
-        self.ledger().follow(self.card);
-        if library != NameId::UNKNOWN {
-            let key = library_key(self.card.index(), library.0);
-            // Entries are never given up, so that a library is counted either always or never.
-            let mut entries = slot.libraries.iter();
-            if let Some([_, bytes]) = entries.find(|[entry, _]| entry.claim(key)) {
-                bytes.shift(by);
-            }
-        }
-    }
-
     pub(super) fn shift_held(&self, by: i64) {
-        if by < 0 {
-            self.share.release(by.unsigned_abs());
-        } else {
-            self.share.force(by.unsigned_abs());
-        }
+        self.levels.iter().for_each(|level| level.shift(by));
     }
 
     pub(super) fn shift_arriving(&self, by: i64) {
-        self.holding.arriving.shift(by);
-    }
-
-    fn recount(&self) {
-        if !self.member.recounting.swap(true, Acquire) {
-            self.share
-                .recount(self.member.index as u16 + 1, || self.held_by_group());
-            self.member.recounting.store(false, Release);
+        let root = self.root().map(|(_, level)| level);
+        for level in root.into_iter().chain([self.own()]) {
+            level.holding.arriving.shift(by);
         }
     }
 
     /// Runs `make`, which makes a context, where the other members can see that it is going on.
     pub fn while_starting_context<T>(&self, make: impl FnOnce() -> T) -> T {
         let step = |change: i64| {
-            self.holding.contexts_starting.shift(change);
-            self.ledger().card(self.card).context_events.add(1);
+            self.own().holding.contexts_starting.shift(change);
+            self.own().ledger.card(self.card()).context_events.add(1);
         };
         step(1);
         let made = make();
@@ -231,6 +279,54 @@ impl<'a> Account<'a> {
     }
 
     pub fn set_contexts(&self, count: usize) {
-        self.holding.contexts.set(count as u64);
+        self.own().holding.contexts.set(count as u64);
+    }
+}
+
+struct Attempt<'a> {
+    account: &'a Account<'a>,
+    ceilings: &'a Ceilings,
+    may_sweep: bool,
+}
+
+impl Levels for Attempt<'_> {
+    fn count(&self) -> usize {
+        self.account.levels.len()
+    }
+
+    fn may_fit(&self, index: usize, bytes: u64) -> bool {
+        let level = &self.account.levels[index];
+        let sweep = || self.may_sweep.then(|| level.ledger.sweep()).unwrap_or(());
+        let most = self
+            .account
+            .ceiling(index, self.ceilings)
+            .checked_sub(bytes);
+        most.is_some_and(|most| !level.is_above(most, sweep))
+    }
+
+    fn claim(&self, index: usize, bytes: u64, is_forced: bool) -> bool {
+        let ceiling = self.account.ceiling(index, self.ceilings);
+        let ceiling = if is_forced { MAX_BYTES } else { ceiling };
+        let own = if index == 0 {
+            self.ceilings.own
+        } else {
+            MAX_BYTES
+        };
+        self.account.levels[index].claim(bytes, ceiling, own)
+    }
+
+    fn release(&self, index: usize, bytes: u64) {
+        self.account.levels[index].shift(-(bytes as i64));
+    }
+
+    fn fits_among_reserves(&self, bytes: u64, claimed: u64) -> Option<bool> {
+        let fits = || Some(self.account.standing(self.ceilings, claimed)?.room >= bytes);
+        match fits() {
+            Some(false) if self.may_sweep && claimed == 0 => {
+                self.account.sweep();
+                fits()
+            }
+            answer => answer,
+        }
     }
 }

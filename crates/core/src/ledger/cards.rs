@@ -4,8 +4,10 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use super::annex::Annex;
 use super::layout::{self, MAX_CARDS, State};
 use super::{ByKind, Ledger, key_of};
+use crate::os;
 use crate::per_device::{Identity, uuid_digits};
 
 /// A card's place in a ledger, the same for every member.
@@ -41,6 +43,7 @@ impl Ledger {
         let entry = &self.state.cards[index];
         if entry.real_total.get() == 0 {
             self.allocate(State::history_bytes(index))?;
+            self.allocate_in_annex(Annex::label_bytes(index))?;
             entry.index.set(card.index.into());
             entry.uuid.set(&card.uuid);
             entry.name.set(&card.name);
@@ -82,14 +85,44 @@ impl Ledger {
         self.card(card).real_total.set(real_total);
     }
 
-    /// What programs outside the group held when it first looked.
-    pub fn others(&self, card: CardId) -> Option<u64> {
+    /// What programs outside the group held before it came.
+    pub fn others_at_first(&self, card: CardId) -> Option<u64> {
         self.card(card).others.get().checked_sub(1)
     }
 
-    /// Only the first look counts.
+    /// What they held when its newest member first looked.
+    pub fn others(&self, card: CardId) -> Option<u64> {
+        self.notes(card).others.get().or(self.others_at_first(card))
+    }
+
     pub fn note_others(&self, card: CardId, bytes: u64) {
         self.card(card).others.swap(0, bytes.saturating_add(1));
+        self.notes(card).others.set(Some(bytes));
+        self.plot_limits(card);
+    }
+
+    /// The least that a context has been measured to cost.
+    pub fn context_cost(&self, card: CardId) -> Option<u64> {
+        self.card(card).context_cost.get().checked_sub(1)
+    }
+
+    pub fn note_context_cost(&self, card: CardId, bytes: u64) {
+        let least = self
+            .context_cost(card)
+            .map_or(bytes, |known| known.min(bytes));
+        self.card(card).context_cost.set(least + 1);
+    }
+
+    /// Whether this member may be the one that finds out what a context costs. Its turn lapses
+    /// after `for_us`, in case it is stopped or killed.
+    pub fn take_turn_to_measure(&self, card: CardId, for_us: u64) -> bool {
+        let (until_us, now) = (&self.notes(card).measuring_until_us, os::now_us());
+        let last = until_us.get();
+        !(now..=now + for_us).contains(&last) && until_us.swap(last, now + for_us)
+    }
+
+    pub fn end_turn_to_measure(&self, card: CardId) {
+        self.notes(card).measuring_until_us.set(0);
     }
 
     pub fn by_kind(&self, card: CardId) -> ByKind {
@@ -102,6 +135,11 @@ impl Ledger {
     /// What the members hold on the card, leaving out calls in flight.
     pub fn used(&self, card: CardId) -> u64 {
         self.by_kind(card).sum()
+    }
+
+    /// The same with calls in flight. It is all that the root knows.
+    pub fn held(&self, card: CardId) -> u64 {
+        self.sum(card.index(), |holding| holding.held.get())
     }
 
     /// Host memory that stands in for this card's.

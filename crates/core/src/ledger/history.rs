@@ -13,6 +13,39 @@ pub struct Phase {
     pub name: Option<String>,
     pub at_ms: u64,
     pub pid: u32,
+    /// The highest use of any card while it lasted; none unless a report was asked for.
+    #[serde(default)]
+    pub peak: Option<u64>,
+}
+
+/// What is enforced and shown from a moment on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LimitChange {
+    pub at_ms: u64,
+    pub limit: u64,
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BudgetLevel {
+    Process,
+    /// The process's own group.
+    Group,
+    Parent,
+    User,
+    /// What other groups have been promised.
+    Reserves,
+}
+
+/// The budget that had no room for a request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BudgetHit {
+    pub level: BudgetLevel,
+    /// The group's or the user's.
+    pub name: String,
+    pub limit: u64,
+    pub used: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,11 +56,13 @@ pub struct PeakMakeup {
     pub by_library: Vec<Holder>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
     pub name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
     pub bytes: u64,
 }
 
@@ -66,6 +101,19 @@ pub struct RefusalGroup {
     pub used: u64,
     pub used_by_kind: BytesByKind,
     pub real_free: Option<u64>,
+    #[serde(default)]
+    pub label: Option<String>,
+    /// What kind of memory was asked for.
+    #[serde(default)]
+    pub kind: Option<String>,
+    /// Whether the driver offers host memory that could stand in for it.
+    #[serde(default)]
+    pub can_spill: Option<bool>,
+    #[serde(default)]
+    pub budget: Option<BudgetHit>,
+    /// The member that had raised the group's peak the most lately, and by how much.
+    #[serde(default)]
+    pub grower: Option<Holder>,
 }
 
 /// The highest use within a stretch of time. Stretches with no change are left out.

@@ -57,6 +57,11 @@ impl ByKind {
         }))
     }
 
+    pub(super) fn minus(mut self, kind: Kind, bytes: u64) -> Self {
+        self.0[kind as usize] = self.of(kind).saturating_sub(bytes);
+        self
+    }
+
     pub fn of(&self, kind: Kind) -> u64 {
         self.0[kind as usize]
     }

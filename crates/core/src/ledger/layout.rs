@@ -6,7 +6,7 @@
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use crate::os::Shareable;
 
@@ -27,10 +27,15 @@ pub struct Word(pub AtomicU64);
 
 impl Word {
     pub fn get(&self) -> u64 {
-        self.0.load(Acquire)
+        self.0.load(SeqCst)
     }
 
     pub fn set(&self, value: u64) {
+        self.0.store(value, SeqCst);
+    }
+
+    /// For words that no decision rests on, where a full barrier would be a waste.
+    fn write(&self, value: u64) {
         self.0.store(value, Release);
     }
 
@@ -69,7 +74,7 @@ impl<const WORDS: usize> Text<WORDS> {
     pub fn set(&self, text: &str) {
         let mut bytes = text.bytes();
         for word in &self.0 {
-            word.set(u64::from_le_bytes(std::array::from_fn(|_| {
+            word.write(u64::from_le_bytes(std::array::from_fn(|_| {
                 bytes.next().unwrap_or(0)
             })));
         }
@@ -82,6 +87,7 @@ impl<const WORDS: usize> Text<WORDS> {
 }
 
 pub type BudgetText = Text<512>;
+pub type Label = Text<{ crate::label::MAX_BYTES / 8 }>;
 
 #[repr(C)]
 pub struct State {
@@ -130,7 +136,7 @@ impl State {
     }
 }
 
-fn element<T>(array: usize, index: usize) -> Range<usize> {
+pub(super) fn element<T>(array: usize, index: usize) -> Range<usize> {
     let start = array + index * size_of::<T>();
     start..start + size_of::<T>()
 }
@@ -215,7 +221,7 @@ pub struct Slot {
     pub libraries: [[Word; 2]; 48],
     /// The `owner` that `label` is of. A member of the first release leaves both as it finds them.
     pub labelled: Word,
-    pub label: Text<{ crate::label::MAX_BYTES / 8 }>,
+    pub label: Label,
 }
 
 /// The key of an entry in [`Slot::libraries`].

@@ -5,8 +5,7 @@
 //! shard: a file that it shares with few others. A lock there proves life. Only the group's own
 //! file proves death.
 
-use std::fs::{DirBuilder, File, OpenOptions};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{File, OpenOptions};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Ledger;
@@ -21,12 +20,13 @@ const SWEEP_PAUSE_PER_MEMBER_US: u64 = 25;
 impl StateFile {
     fn shard(&self, number: usize, options: &mut OpenOptions) -> Option<File> {
         let path = (number > 0).then(|| self.shard_folder().join(number.to_string()))?;
+        // A guest has no path to the group.
+        path.is_absolute().then_some(())?;
         state_file::open(&path, options).ok()
     }
 
     pub(super) fn lock_in_shard(&self, slot: usize) -> Option<HeldByte> {
         let number = Some(slot / SLOTS_PER_SHARD).filter(|number| *number > 0)?;
-        let _ = DirBuilder::new().mode(0o700).create(self.shard_folder());
         let shard = self.shard(number, OpenOptions::new().write(true).create(true))?;
         HeldByte::lock(shard, self.ticket()?).ok()
     }
@@ -41,20 +41,18 @@ impl Ledger {
         if !slots.iter().any(|slot| is_other(slot.owner.get())) {
             return;
         }
-        // Opened anew each time, because programs close descriptors that they do not own.
-        let Ok(probe) = file.reopen(false) else {
-            return;
-        };
-        for (number, slots) in slots.chunks(SLOTS_PER_SHARD).enumerate() {
-            let shard = file.shard(number, &mut OpenOptions::new());
-            for slot in slots {
-                let owner = slot.owner.get();
-                let is_locked = |file: &File| os::is_locked(file, owner >> 1, 1);
-                if is_other(owner) && !shard.iter().chain([&probe]).any(is_locked) {
-                    slot.owner.swap(owner, 0);
+        let _ = file.with_file(|probe| {
+            for (number, slots) in slots.chunks(SLOTS_PER_SHARD).enumerate() {
+                let shard = file.shard(number, &mut OpenOptions::new());
+                for slot in slots {
+                    let owner = slot.owner.get();
+                    let is_locked = |file: &File| os::is_locked(file, owner >> 1, 1);
+                    if is_other(owner) && !shard.iter().chain([probe]).any(is_locked) {
+                        slot.owner.swap(owner, 0);
+                    }
                 }
             }
-        }
+        });
         let pause = slots.len() as u64 * SWEEP_PAUSE_PER_MEMBER_US;
         self.next_sweep_us.store(os::now_us() + pause, Relaxed);
     }

@@ -4,44 +4,54 @@
 //! the timeline are kept beside it, and no decision depends on them.
 
 mod account;
+mod annex;
 mod cards;
 mod charge;
 pub mod history;
 mod kind;
 pub mod layout;
+mod level;
+mod limits;
 mod liveness;
 mod members;
 mod names;
 mod peak;
+mod phases;
+mod place;
 pub mod protocol;
 mod recovery;
 mod refusals;
 mod reservation;
 pub(crate) mod state_file;
 mod timeline;
+pub mod tree;
 
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use account::Account;
+pub use account::{Account, Binding};
 pub use cards::{CardId, OverheadMethod};
 pub use charge::Charge;
 pub use kind::{ByKind, BytesByKind, Kind};
-pub use members::{Member, MemberView};
+pub use members::{Chain, Member, MemberView};
 pub use names::NameId;
-pub use protocol::Ceilings;
+pub use place::{Ask, Place, Shortfall, Waiter};
 pub use recovery::Recoveries;
 pub use refusals::{LONGEST_WINDOW_S, Refusal, RefusalId};
 pub use reservation::Reservation;
+pub use tree::Ceilings;
 
 use crate::budget::Budget;
 use crate::os::{self, Mapping};
+use annex::Annex;
 use layout::{BudgetText, State};
 use state_file::StateFile;
 
 pub struct Ledger {
     state: Mapping<State>,
+    /// Private and empty where the group has none.
+    annex: Mapping<Annex>,
     /// None for a ledger that one process keeps to itself.
     file: Option<StateFile>,
     next_sweep_us: AtomicU64,
@@ -50,17 +60,18 @@ pub struct Ledger {
 impl Ledger {
     /// A ledger for this process alone.
     pub fn private(budget: &Budget) -> io::Result<Self> {
-        let ledger = Self::over(Mapping::private()?, None);
+        let ledger = Self::over(Mapping::private()?, None)?;
         ledger.initialise(budget)?;
         Ok(ledger)
     }
 
-    fn over(state: Mapping<State>, file: Option<StateFile>) -> Self {
-        Self {
+    fn over(state: Mapping<State>, file: Option<StateFile>) -> io::Result<Self> {
+        Ok(Self {
             state,
+            annex: Mapping::private()?,
             file,
             next_sweep_us: AtomicU64::new(0),
-        }
+        })
     }
 
     fn initialise(&self, budget: &Budget) -> io::Result<()> {
@@ -81,6 +92,31 @@ impl Ledger {
     /// The group's name; none for a private ledger.
     pub fn group(&self) -> Option<&str> {
         self.file.as_ref().map(StateFile::group)
+    }
+
+    /// Tells the group from all others, an earlier one of its name too.
+    pub fn id(&self) -> u64 {
+        let (file, started) = (self.file.as_ref(), self.state.started_us.get());
+        let private = || {
+            key_of(
+                [started, std::process::id().into()]
+                    .into_iter()
+                    .flat_map(u64::to_le_bytes),
+            )
+        };
+        file.map_or_else(private, StateFile::id)
+    }
+
+    /// Whether no member has given this warning before.
+    pub fn is_first_to_say(&self, warning: &str) -> bool {
+        let key = key_of(warning.bytes());
+        for entry in &self.annex.said {
+            let is_new = entry.swap(0, key);
+            if entry.get() == key {
+                return is_new;
+            }
+        }
+        true
     }
 
     /// Moves whenever the budget changes.
@@ -109,6 +145,9 @@ impl Ledger {
         let next = self.generation().wrapping_add(1);
         self.state.budgets[next as usize % 2].set(&budget_text(budget)?);
         self.state.generation.set(next);
+        self.cards()
+            .into_iter()
+            .for_each(|card| self.plot_limits(card));
         Ok(())
     }
 
@@ -143,6 +182,12 @@ impl Ledger {
         self.file
             .as_ref()
             .map_or(Ok(()), |file| file.allocate(bytes))
+    }
+
+    fn allocate_in_annex(&self, bytes: std::ops::Range<usize>) -> io::Result<()> {
+        self.file
+            .as_ref()
+            .map_or(Ok(()), |file| file.allocate_in_annex(bytes))
     }
 }
 

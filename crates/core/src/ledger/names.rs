@@ -1,4 +1,4 @@
-//! Names of processes, libraries and phases, each stored once.
+//! Names of programs and libraries, each stored once.
 
 use super::history;
 use super::{Ledger, key_of};
@@ -42,24 +42,13 @@ impl Ledger {
         self.name(id).unwrap_or_else(|| history::UNKNOWN.into())
     }
 
-    /// Notes that this process has begun the phase `name`; `UNKNOWN` is the end of a phase.
-    pub fn mark_phase(&self, name: NameId) {
-        let phases = &self.state.phases;
-        let phase = &phases[self.state.phases_begun.add(1) as usize % phases.len()];
-        phase.at_ms.set(self.elapsed_ms());
-        phase.pid.set(std::process::id().into());
-        phase.name.set(name.0.into());
-    }
-
-    /// The latest phase marks, oldest first.
-    pub fn phases(&self) -> Vec<history::Phase> {
-        let (phases, begun) = (&self.state.phases, self.state.phases_begun.get() as usize);
-        let kept = (begun.saturating_sub(phases.len())..begun).map(|at| &phases[at % phases.len()]);
-        kept.map(|phase| history::Phase {
-            name: self.name(phase.name.get()),
-            at_ms: phase.at_ms.get(),
-            pid: phase.pid.get() as u32,
-        })
-        .collect()
+    /// This ledger's id for what `other` calls `name`.
+    pub(super) fn translate(&self, name: NameId, other: &Ledger) -> NameId {
+        if std::ptr::eq(self, other) {
+            return name;
+        }
+        other
+            .name(name.0.into())
+            .map_or(NameId::UNKNOWN, |text| self.intern(&text))
     }
 }

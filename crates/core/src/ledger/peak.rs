@@ -1,24 +1,53 @@
 //! The highest use of a card, and what made it up.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::history;
 use super::layout::{PEAK_HOLDERS, Peak, Word, library_key};
+use super::members::Seat;
 use super::protocol::MAX_BYTES;
-use super::{ByKind, CardId, Ledger, NameId};
+use super::timeline::{PERIODS_PER_DOUBLING, period_at};
+use super::{ByKind, CardId, Ledger, MemberView, NameId};
+use super::{annex, history};
 
 const INDEX_BITS: u32 = 8;
 
 impl Ledger {
-    pub(super) fn look_for_peak(&self, card: CardId) {
+    pub(super) fn look_for_peak(&self, card: CardId, seat: &Seat) {
         if self.used(card) > self.recent_peak(card) {
             self.sweep_if_due();
             let kinds = self.by_kind(card);
             self.card(card).recent_peak.raise(kinds.sum());
-            if kinds.sum() > self.peak(card) {
+            if let Some(rise @ 1..) = kinds.sum().checked_sub(self.peak(card)) {
+                self.annex.slots[seat.index].raised[period_at(self.elapsed_ms())].add(rise);
                 self.record_peak(card, kinds);
             }
         }
+    }
+
+    /// The member that raised the peaks the most in the later half of the time up to the last rise.
+    /// That leaves out one that only loaded at the start, however much it holds.
+    pub fn grower(&self) -> Option<history::Holder> {
+        let last_rise = |notes: &annex::Slot| notes.raised.iter().rposition(|it| it.get() > 0);
+        let last = self
+            .annexed()
+            .filter_map(|(_, notes)| last_rise(notes))
+            .max()?;
+        let lately = |notes: &annex::Slot| {
+            let periods = &notes.raised[last.saturating_sub(PERIODS_PER_DOUBLING - 1)..=last];
+            periods.iter().map(Word::get).fold(0, u64::saturating_add)
+        };
+        let (member, notes) = self.annexed().max_by_key(|(_, notes)| lately(notes))?;
+        Some(member.as_holder(lately(notes)))
+    }
+
+    /// What each living member holds, the largest first.
+    pub fn holders(&self, card: CardId) -> Vec<history::Holder> {
+        let held = |member: MemberView| member.as_holder(member.by_kind(card).sum());
+        let mut holders: Vec<_> = self.members().map(held).filter(|it| it.bytes > 0).collect();
+        holders.sort_by_key(|holder| Reverse(holder.bytes));
+        holders.truncate(PEAK_HOLDERS);
+        holders
     }
 
     pub fn peak(&self, card: CardId) -> u64 {
@@ -53,7 +82,7 @@ impl Ledger {
         peak.at_ms.set(now_ms);
         kinds.store(&peak.kinds);
         if self.is_reporting() {
-            self.record_holders(card, peak);
+            self.record_holders(card, index);
         }
         entry
             .peak
@@ -61,12 +90,13 @@ impl Ledger {
         self.plot(card, now_ms, kinds);
     }
 
-    fn record_holders(&self, card: CardId, peak: &Peak) {
+    fn record_holders(&self, card: CardId, index: usize) {
+        let peak = &self.peaks(card)[index];
         let mut processes = Vec::new();
         let mut libraries = BTreeMap::<u64, u64>::new();
         for slot in self.slots() {
             let bytes = ByKind::load(&slot.holdings[card.index()].kinds).sum();
-            processes.push([bytes, slot.pid.get(), slot.name.get()]);
+            processes.push(([bytes, slot.pid.get(), slot.name.get()], slot));
             for [key, bytes] in slot.libraries.iter().take_while(|[key, _]| key.get() != 0) {
                 let name = NameId(key.get() as u16);
                 if key.get() == library_key(card.index(), name.0) {
@@ -75,7 +105,15 @@ impl Ledger {
                 }
             }
         }
-        store_largest(processes, &peak.processes);
+        processes.sort_unstable_by_key(|(row, _)| Reverse(*row));
+        let labels = &self.annex.peak_labels[card.index()][index];
+        for ((_, slot), label) in processes.iter().zip(labels) {
+            label.set(&self.view(slot).label());
+        }
+        store_largest(
+            processes.into_iter().map(|(row, _)| row).collect(),
+            &peak.processes,
+        );
         store_largest(
             libraries
                 .into_iter()
@@ -92,15 +130,18 @@ impl Ledger {
             published >> INDEX_BITS,
             &peaks[published as usize % peaks.len()],
         );
-        let processes = load_held(&peak.processes).map(|[bytes, pid, name]| history::Holder {
+        let labels = &self.annex.peak_labels[card.index()][published as usize % peaks.len()];
+        let processes = load_held(&peak.processes).zip(labels);
+        let processes = processes.map(|([bytes, pid, name], label)| history::Holder {
             name: self.name_or_unknown(name),
             pid: Some(pid as u32),
+            label: Some(label.get()).filter(|label| !label.is_empty()),
             bytes,
         });
         let libraries = load_held(&peak.libraries).map(|[bytes, name]| history::Holder {
             name: self.name_or_unknown(name),
-            pid: None,
             bytes,
+            ..<_>::default()
         });
         let makeup = history::PeakMakeup {
             at_ms: peak.at_ms.get(),
@@ -137,8 +178,8 @@ fn with_remainder(mut holders: Vec<history::Holder>, peak: u64) -> Vec<history::
     if bytes > 0 {
         holders.push(history::Holder {
             name: history::UNKNOWN.into(),
-            pid: None,
             bytes,
+            ..<_>::default()
         });
     }
     holders

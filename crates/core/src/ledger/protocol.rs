@@ -28,20 +28,6 @@ impl Counter for AtomicU64 {
     }
 }
 
-/// The most that may be held: by the group, and by one member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ceilings {
-    pub group: u64,
-    pub own: u64,
-}
-
-impl Ceilings {
-    pub const NONE: Self = Self {
-        group: MAX_BYTES,
-        own: MAX_BYTES,
-    };
-}
-
 /// One member's view of one account.
 pub struct Share<'a, C> {
     pub total: &'a C,
@@ -58,12 +44,12 @@ impl<C: Counter> Share<'_, C> {
         self.total.read() & MAX_BYTES
     }
 
-    /// Reserves on the word of the total alone. A refusal here is not final.
-    pub fn reserve_quickly(&self, bytes: u64, ceilings: Ceilings) -> bool {
-        let admit = |total: u64| within(ceilings.group, total & MAX_BYTES, bytes);
+    /// Reserves on the word of the total alone, within the group's `ceiling` and the member's `own`.
+    /// A refusal here is not final.
+    pub fn reserve_quickly(&self, bytes: u64, ceiling: u64, own: u64) -> bool {
+        let admit = |total: u64| within(ceiling, total & MAX_BYTES, bytes);
         // Looking first keeps a doomed request from ever standing in the way of one that fits.
-        if admit(self.total.read()).is_none()
-            || !self.held.change(|held| within(ceilings.own, held, bytes))
+        if admit(self.total.read()).is_none() || !self.held.change(|held| within(own, held, bytes))
         {
             return false;
         }
@@ -77,16 +63,22 @@ impl<C: Counter> Share<'_, C> {
     /// Reserves by what the living members hold, which `sum` reads.
     ///
     /// It claims first and looks second, so of two rivals at least one sees the other.
-    pub fn reserve_exactly(&self, bytes: u64, ceilings: Ceilings, sum: impl Fn() -> u64) -> bool {
+    pub fn reserve_exactly(
+        &self,
+        bytes: u64,
+        ceiling: u64,
+        own: u64,
+        sum: impl Fn() -> u64,
+    ) -> bool {
         // Rivals may all back off; a few more rounds let one through.
         for _ in 0..4 {
-            if within(ceilings.group, sum(), bytes).is_none()
-                || !self.held.change(|held| within(ceilings.own, held, bytes))
+            if within(ceiling, sum(), bytes).is_none()
+                || !self.held.change(|held| within(own, held, bytes))
             {
                 return false;
             }
             self.raise_total(bytes);
-            if sum() <= ceilings.group {
+            if sum() <= ceiling {
                 return true;
             }
             self.release(bytes);
@@ -121,4 +113,41 @@ impl<C: Counter> Share<'_, C> {
         self.total
             .change(|total| (total & !MAX_BYTES == mark).then_some(sum));
     }
+}
+
+/// One member's shares of one card: in its group, in each above that, and at the root.
+pub trait Levels {
+    fn count(&self) -> usize;
+    /// Whether `bytes` more would be within the level's ceiling. It claims nothing.
+    fn may_fit(&self, level: usize, bytes: u64) -> bool;
+    /// Reserves within the level's ceiling, or regardless of that if `is_forced`.
+    fn claim(&self, level: usize, bytes: u64, is_forced: bool) -> bool;
+    fn release(&self, level: usize, bytes: u64);
+    /// Whether `bytes` fit beside the reserves, with `claimed` of them claimed already. None where
+    /// there are no reserves.
+    fn fits_among_reserves(&self, bytes: u64, claimed: u64) -> Option<bool>;
+}
+
+/// Reserves at every level, or at none.
+///
+/// Among reserves no single level can decide: a group may have room within its reserve while its
+/// parent's total is full of rivals' doomed claims. So there every level is claimed regardless, and
+/// the whole tree is looked at afterwards. A new reserve is claimed before it looks, too.
+pub fn reserve_across(levels: &impl Levels, bytes: u64) -> bool {
+    let all = || 0..levels.count();
+    for _ in 0..4 {
+        let among_reserves = levels.fits_among_reserves(bytes, 0);
+        if !among_reserves.unwrap_or_else(|| all().all(|level| levels.may_fit(level, bytes))) {
+            return false;
+        }
+        let is_forced = among_reserves.is_some();
+        let claim = |level: &usize| levels.claim(*level, bytes, is_forced);
+        let claimed = all().take_while(claim).count();
+        let fits = || levels.fits_among_reserves(bytes, bytes);
+        if claimed == levels.count() && fits().unwrap_or(!is_forced) {
+            return true;
+        }
+        (0..claimed).for_each(|level| levels.release(level, bytes));
+    }
+    false
 }

@@ -19,7 +19,7 @@ pub struct Recoveries {
 }
 
 struct Awaited {
-    id: RefusalId,
+    ids: Vec<RefusalId>,
     size: u64,
     pinned: bool,
     count: u64,
@@ -35,13 +35,13 @@ impl Recoveries {
         self.is_any_awaited.store(!awaited.is_empty(), Relaxed);
     }
 
-    pub fn refused(&self, id: RefusalId, refusal: &Refusal) {
+    pub fn refused(&self, ids: Vec<RefusalId>, refusal: &Refusal) {
         self.among_the_awaited(|awaited, until_us| {
-            if let Some(earlier) = awaited.iter_mut().find(|earlier| earlier.id == id) {
+            if let Some(earlier) = awaited.iter_mut().find(|earlier| earlier.ids == ids) {
                 (earlier.count, earlier.until_us) = (earlier.count + 1, until_us);
             } else if awaited.len() < MOST_AWAITED {
                 awaited.push(Awaited {
-                    id,
+                    ids,
                     size: refusal.size,
                     pinned: refusal.refuser == Refuser::PinnedHost,
                     count: 1,
@@ -58,7 +58,9 @@ impl Recoveries {
         }
         self.among_the_awaited(|awaited, _| {
             for refusal in awaited.extract_if(.., |it| it.size <= size && it.pinned == pinned) {
-                member.ledger().recover(refusal.id, refusal.count);
+                for (ledger, id) in member.ledgers().zip(refusal.ids) {
+                    ledger.recover(id, refusal.count);
+                }
             }
         });
     }

@@ -1,9 +1,10 @@
 //! Refusals: grouped by size and caller for the report, and counted by the second for health.
 
-use super::history::{RefusalGroup, Refuser};
+use super::annex;
+use super::history::{BudgetHit, BudgetLevel, Holder, RefusalGroup, Refuser};
 use super::layout::{self, HEALTH_SECONDS, Word};
 use super::protocol::Counter;
-use super::{ByKind, CardId, Ledger, Member, NameId, key_of};
+use super::{Account, ByKind, CardId, Kind, Ledger, Member, MemberView, NameId, key_of};
 
 /// A refusal is recovered if the same process gets at least that size within this time.
 pub(super) const RECOVERY_US: u64 = 1_000_000;
@@ -14,12 +15,15 @@ const CHOICES: usize = 16;
 
 /// A request that failed, and what the process knew at that moment.
 pub struct Refusal {
-    pub card: CardId,
     pub size: u64,
-    /// The request came in pieces, and `size` is that of those seen so far.
-    pub at_least: bool,
+    /// What a request that came in pieces had been granted. It is part of `size`, which is then a
+    /// lower bound, and the program is expected to give it back.
+    pub granted: u64,
     pub caller: NameId,
-    pub phase: NameId,
+    pub phase: Option<String>,
+    pub kind: Option<Kind>,
+    pub can_spill: bool,
+    pub budget: Option<BudgetHit>,
     pub refuser: Refuser,
     pub code: u32,
     pub limit: u64,
@@ -59,23 +63,41 @@ impl Second {
 }
 
 impl Member {
-    pub fn record_refusal(&self, refusal: &Refusal) -> RefusalId {
-        let (ledger, card) = (&self.ledger, refusal.card);
-        let (now_us, kinds) = (ledger.elapsed_us(), ledger.by_kind(card));
+    /// Records it at every level. The ids are in the order of [`Self::ledgers`].
+    pub fn record_refusal(&self, account: &Account, refusal: &Refusal) -> Vec<RefusalId> {
+        let levels = self.seats().zip(account.in_each_ledger());
+        let ids = levels.map(|((ledger, seat), (_, card))| {
+            let caller = ledger.translate(refusal.caller, self.ledger());
+            let member = ledger.view(&ledger.state.slots[seat.index]);
+            ledger.record_refusal(card, &member, caller, refusal)
+        });
+        ids.collect()
+    }
+}
+
+impl Ledger {
+    fn record_refusal(
+        &self,
+        card: CardId,
+        member: &MemberView,
+        caller: NameId,
+        refusal: &Refusal,
+    ) -> RefusalId {
+        let (now_us, kinds) = (self.elapsed_us(), self.by_kind(card));
         let now_ms = now_us / 1000;
-        ledger.card(card).refusals.add(1);
-        ledger.card(card).largest_refused.raise(refusal.size);
-        ledger.plot(card, now_ms, kinds);
+        self.card(card).refusals.add(1);
+        self.card(card).largest_refused.raise(refusal.size);
+        self.plot(card, now_ms, kinds);
 
         let identity = [
             card.index() as u64,
             refusal.size,
-            refusal.caller.0.into(),
+            caller.0.into(),
             refusal.refuser as u64,
-            u64::from(refusal.code) | (u64::from(refusal.at_least) << 32),
+            u64::from(refusal.code) | (u64::from(refusal.granted > 0) << 32),
         ];
         let key = key_of(identity.into_iter().flat_map(u64::to_le_bytes));
-        let entry = ledger.refusal_entry(key, now_ms);
+        let entry = self.refusal_entry(key, now_ms);
         let fields = [
             &entry.card,
             &entry.size,
@@ -88,20 +110,26 @@ impl Member {
             .zip(identity)
             .for_each(|(word, value)| word.set(value));
         entry.last_us.set(now_us);
-        entry.pid.set(self.slot().pid.get());
-        entry.process.set(self.name().0.into());
-        entry.phase.set(refusal.phase.0.into());
+        entry.pid.set(member.slot.pid.get());
+        entry.process.set(member.slot.name.get());
+        entry.phase.set(0);
         entry.limit.set(refusal.limit);
         entry.total.set(refusal.total);
-        entry.used.set(kinds.sum());
+        let before = kinds.minus(Kind::Vmm, refusal.granted);
+        let given_back = kinds.sum() - before.sum();
+        entry.used.set(before.sum());
+        let real_free = refusal
+            .real_free
+            .map(|free| free.saturating_add(given_back));
         entry
             .real_free
-            .set(refusal.real_free.map_or(0, |free| free.saturating_add(1)));
-        kinds.store(&entry.kinds);
+            .set(real_free.map_or(0, |free| free.saturating_add(1)));
+        before.store(&entry.kinds);
+        self.note_refusal(entry, member, refusal);
         entry.count.add(1);
 
         let number = now_ms / 1000;
-        ledger.second(number).0.change(|word| {
+        self.second(number).0.change(|word| {
             let before = Second::unpack(word);
             let count = if before.number == number {
                 before.count + 1
@@ -122,9 +150,75 @@ impl Member {
             second: number,
         }
     }
-}
 
-impl Ledger {
+    fn notes_on(&self, entry: &layout::Refusal) -> &annex::Refusal {
+        let index = self
+            .state
+            .refusals
+            .iter()
+            .position(|it| std::ptr::eq(it, entry));
+        &self.annex.refusals[index.unwrap_or(0)]
+    }
+
+    fn note_refusal(&self, entry: &layout::Refusal, member: &MemberView, refusal: &Refusal) {
+        let notes = self.notes_on(entry);
+        notes.label.set(&member.label());
+        notes
+            .phase
+            .set(refusal.phase.as_deref().unwrap_or_default());
+        notes.kind.set(refusal.kind.map(|kind| kind as u64));
+        notes.can_spill.set(refusal.can_spill.into());
+        notes
+            .budget_level
+            .set(refusal.budget.as_ref().map(|it| it.level as u64));
+        if let Some(budget) = &refusal.budget {
+            notes.budget_name.set(&budget.name);
+            notes.budget_limit.set(budget.limit);
+            notes
+                .budget_used
+                .set(budget.used.saturating_sub(refusal.granted));
+        }
+        let grower = self.grower().unwrap_or_default();
+        notes.grower_label.set(&grower.label.unwrap_or_default());
+        notes.grower_pid.set(grower.pid.unwrap_or(0).into());
+        notes.grower_bytes.set(grower.bytes);
+        notes.last_us.set(entry.last_us.get());
+    }
+
+    /// Adds what the annex knows of `entry`.
+    fn with_notes(&self, entry: &layout::Refusal, group: RefusalGroup) -> RefusalGroup {
+        use BudgetLevel::*;
+        let notes = self.notes_on(entry);
+        if notes.last_us.get() != entry.last_us.get() {
+            return group;
+        }
+        let budget = notes.budget_level.get().map(|level| BudgetHit {
+            level: [Process, Group, Parent, User, Reserves][level as usize % 5],
+            name: notes.budget_name.get(),
+            limit: notes.budget_limit.get(),
+            used: notes.budget_used.get(),
+        });
+        let grower = Holder {
+            name: notes.grower_label.get(),
+            pid: Some(notes.grower_pid.get() as u32),
+            label: None,
+            bytes: notes.grower_bytes.get(),
+        };
+        let kind = notes
+            .kind
+            .get()
+            .and_then(|kind| Kind::ALL.get(kind as usize));
+        RefusalGroup {
+            label: Some(notes.label.get()),
+            phase: Some(notes.phase.get()).filter(|phase| !phase.is_empty()),
+            kind: kind.map(|kind| kind.name().into()),
+            can_spill: Some(notes.can_spill.get() != 0),
+            budget,
+            grower: (grower.bytes > 0).then_some(grower),
+            ..group
+        }
+    }
+
     fn second(&self, number: u64) -> &Word {
         &self.state.seconds[number as usize % HEALTH_SECONDS]
     }
@@ -224,7 +318,9 @@ impl Ledger {
             used: entry.used.get(),
             used_by_kind: ByKind::load(&entry.kinds).named(),
             real_free: entry.real_free.get().checked_sub(1),
+            ..<_>::default()
         };
-        entries.into_iter().map(describe).collect()
+        let noted = |entry| self.with_notes(entry, describe(entry));
+        entries.into_iter().map(noted).collect()
     }
 }

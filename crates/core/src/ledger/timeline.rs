@@ -3,16 +3,24 @@
 //! Buckets are 1 ms wide at first and double whenever the elapsed time does, so a run of any
 //! length is drawn to within 1/64 of it, and nobody ever has to compact shared memory.
 
+use super::annex::PERIODS;
 use super::history::Sample;
 use super::layout::{Bucket, TIMELINE_BUCKETS};
 use super::{ByKind, CardId, Ledger};
 
 const BUCKETS_PER_DOUBLING: u64 = 64;
+pub(super) const PERIODS_PER_DOUBLING: usize =
+    BUCKETS_PER_DOUBLING as usize * PERIODS / TIMELINE_BUCKETS;
 
 fn bucket_at(ms: u64) -> usize {
     let doublings = (ms / BUCKETS_PER_DOUBLING).checked_ilog2().unwrap_or(0);
     let index = u64::from(doublings) * BUCKETS_PER_DOUBLING + (ms >> doublings);
     (index as usize).min(TIMELINE_BUCKETS - 1)
+}
+
+/// The same scale, coarser.
+pub(super) fn period_at(ms: u64) -> usize {
+    bucket_at(ms) / (TIMELINE_BUCKETS / PERIODS)
 }
 
 fn start_of(bucket: usize) -> u64 {

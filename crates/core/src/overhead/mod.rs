@@ -1,9 +1,11 @@
 //! The overhead estimate: from readings of the card to a charge. It needs no driver or ledger.
 
+mod own_entry;
 mod schedule;
 
 use std::collections::BTreeMap;
 
+pub use own_entry::{OwnEntry, Processes};
 pub use schedule::Schedule;
 
 use crate::size::{GIB, MIB};

@@ -11,11 +11,22 @@ use crate::per_device::Selector;
 use crate::size::MIB;
 use crate::text::abridged;
 
+pub const SYSTEM_FILE: &str = "/etc/vramcap/config.toml";
 /// Far more than a machine has; every program that uses CUDA pays for reading them.
 const MAX_DEVICE_TABLES: usize = 256;
 
 /// The file's settings, weakest first: a `[device.N]` table overrides the top level.
 pub fn read(path: &Path) -> Result<Vec<(Key, String)>, String> {
+    let mut table = read_table(path)?;
+    if table.remove("user").is_some() && path != Path::new(SYSTEM_FILE) {
+        return Err(format!(
+            "[user] tables are the machine's policy, and count only in {SYSTEM_FILE}"
+        ));
+    }
+    settings_in(table)
+}
+
+pub(super) fn read_table(path: &Path) -> Result<Table, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MIB + 1).read_to_end(&mut bytes))
@@ -41,8 +52,11 @@ fn decode(bytes: &[u8]) -> Option<String> {
     Some(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn parse(text: &str) -> Result<Vec<(Key, String)>, String> {
-    let mut table: Table = text.parse().map_err(|error| describe(&error, text))?;
+fn parse(text: &str) -> Result<Table, String> {
+    text.parse().map_err(|error| describe(&error, text))
+}
+
+pub(super) fn settings_in(mut table: Table) -> Result<Vec<(Key, String)>, String> {
     let devices = table.remove("device");
     let mut settings = entries(&table)?;
     let Some(devices) = devices else {
@@ -83,7 +97,7 @@ fn entries(table: &Table) -> Result<Vec<(Key, String)>, String> {
             Some(key) => key,
             None if value.is_table() => {
                 return Err(format!(
-                    "unknown table {name:?}; only [device.N] tables are known"
+                    "unknown table {name:?}; only [device.N] and [user.NAME] tables are known"
                 ));
             }
             None => {
@@ -135,7 +149,9 @@ mod tests {
         let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in [text.as_bytes(), &little, &little[2..], &big] {
-            let settings = parse(&decode(bytes).unwrap()).unwrap();
+            let settings = parse(&decode(bytes).unwrap())
+                .and_then(settings_in)
+                .unwrap();
             assert_eq!(
                 settings,
                 [(Key::Limit, "8GiB".into()), (Key::Limit, "1=4GiB".into())]
@@ -154,7 +170,7 @@ mod tests {
             ("[device.0]\ngroup = \"a\"", "group cannot be set under"),
             ("[device]\nlimit = \"1G\"", "[device.0]"),
         ] {
-            let error = parse(text).unwrap_err();
+            let error = parse(text).and_then(settings_in).unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
     }

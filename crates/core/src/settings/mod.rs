@@ -2,6 +2,8 @@
 //! default: a mistyped limit must not mean no limit.
 
 mod file;
+mod from_run;
+mod policy;
 mod value;
 
 use std::collections::BTreeMap;
@@ -9,8 +11,11 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use file::SYSTEM_FILE;
+pub use from_run::{FromRun, RUN_VARIABLE};
+pub use policy::Policy;
 use value::Value;
-pub use value::{LogLevel, Managed, Overhead, SpillOn};
+pub use value::{LogLevel, Managed, Overhead, Reserve, SpillOn};
 
 pub use crate::key::Key;
 
@@ -66,6 +71,7 @@ macro_rules! settings {
             pub budget: Budget,
             /// See [`ENCLOSING_VARIABLE`].
             pub enclosing: Vec<Budget>,
+            pub from_run: FromRun,
             $(#[doc = $help] pub $field: $type,)*
             /// The strongest source of each setting that is not at its default.
             pub origins: BTreeMap<Key, Origin>,
@@ -95,9 +101,18 @@ with_settings!(settings);
 impl Settings {
     /// This process's settings, with `flags` on top.
     pub fn load(flags: &[(Key, OsString)]) -> Result<Self, SettingsError> {
+        Self::load_over(flags, &[])
+    }
+
+    /// The same, with `fallback` for the variables that are not set.
+    pub fn load_over(
+        flags: &[(Key, OsString)],
+        fallback: &[(OsString, OsString)],
+    ) -> Result<Self, SettingsError> {
         // A setuid program must not be steered by whoever starts it.
         let trusted = !os::is_secure_exec();
-        Self::from_sources(flags, &std::env::vars_os().filter(|_| trusted).collect())
+        let variables = fallback.iter().cloned().chain(std::env::vars_os());
+        Self::from_sources(flags, &variables.filter(|_| trusted).collect())
     }
 
     pub fn from_sources(
@@ -129,9 +144,9 @@ impl Settings {
             .map(PathBuf::from)
             .or_else(|| Some(Path::new(variable("HOME")?).join(".config")));
         settings.config = named.map(|(_, path, _)| PathBuf::from(path)).or_else(|| {
-            let folders = user_dir.into_iter().chain([PathBuf::from("/etc")]);
-            folders
-                .map(|folder| folder.join("vramcap/config.toml"))
+            let own = user_dir.map(|folder| folder.join("vramcap/config.toml"));
+            own.into_iter()
+                .chain([SYSTEM_FILE.into()])
                 .find(|path| path.exists())
         });
         if let Some(path) = settings.config.clone() {
@@ -153,10 +168,19 @@ impl Settings {
             settings.enclosing = budgets
                 .map_err(|cause| SettingsError(format!("invalid {ENCLOSING_VARIABLE}: {cause}")))?;
         }
+        if let Some(text) = variable(RUN_VARIABLE) {
+            settings.from_run = serde_json::from_slice(text.as_encoded_bytes())
+                .map_err(|cause| SettingsError(format!("invalid {RUN_VARIABLE}: {cause}")))?;
+        }
+        let written_by_run = settings.from_run.report.as_deref();
+        let is_inherited = settings.origins.get(&Key::Report) != Some(&Origin::Flag);
+        settings
+            .report
+            .take_if(|path| is_inherited && Some(&*path.to_string_lossy()) == written_by_run);
         Ok(settings)
     }
 
-    fn set(&mut self, key: Key, value: &OsStr, origin: Origin) -> Result<(), SettingsError> {
+    pub fn set(&mut self, key: Key, value: &OsStr, origin: Origin) -> Result<(), SettingsError> {
         self.assign(key, value).map_err(|cause| {
             let place = origin.describe(key);
             let value = abridged(&value.to_string_lossy());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::group;
 use crate::label::Label;
-use crate::per_device::{Grammar, Identity, PerDevice};
+use crate::per_device::{Grammar, PerDevice};
 
 pub(super) trait Value {
     /// Lays `text` over what a weaker source gave.
@@ -76,30 +76,37 @@ impl Value for Label {
     }
 }
 
-/// What a context costs.
-#[derive(Clone, Debug, Default)]
-pub struct Overhead(PerDevice);
+/// A setting that is a size for each card, where 0 is one too.
+macro_rules! sizes {
+    ($(#[$about:meta])* $name:ident $no_size:literal) => {
+        $(#[$about])*
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct $name(pub PerDevice);
 
-impl Overhead {
-    const GRAMMAR: Grammar = Grammar {
-        no_size: "auto",
-        zero_is_fine: true,
+        impl $name {
+            const GRAMMAR: Grammar = Grammar { no_size: $no_size, zero_is_fine: true };
+        }
+
+        impl Value for $name {
+            fn assign(&mut self, text: &OsStr) -> Result<(), String> {
+                PerDevice::parse(&text.to_string_lossy(), Self::GRAMMAR).map(|it| self.0.overlay(it))
+            }
+
+            fn spell(&self) -> OsString {
+                self.0.spell(Self::GRAMMAR).into()
+            }
+        }
     };
-
-    /// None is `auto`.
-    pub fn bytes(&self, card: &Identity) -> Option<u64> {
-        self.0.bytes(card)
-    }
 }
 
-impl Value for Overhead {
-    fn assign(&mut self, text: &OsStr) -> Result<(), String> {
-        PerDevice::parse(&text.to_string_lossy(), Self::GRAMMAR).map(|sizes| self.0.overlay(sizes))
-    }
+sizes! {
+    /// What a context costs.
+    Overhead "auto"
+}
 
-    fn spell(&self) -> OsString {
-        self.0.spell(Self::GRAMMAR).into()
-    }
+sizes! {
+    /// What other groups may not take.
+    Reserve "none"
 }
 
 /// A group's name.

@@ -400,7 +400,8 @@ macro_rules! with_exports {
         cuGraphicsUnmapResources 3000, cuGraphicsUnmapResources_ptsz 7000,
         cuGraphicsUnregisterResource 3000, cuTexObjectCreate 5000, cuTexObjectDestroy 5000,
         cuSurfObjectCreate 5000, cuSurfObjectDestroy 5000, cuLaunchHostFunc 10000,
-        cuLaunchHostFunc_ptsz 10000
+        cuLaunchHostFunc_ptsz 10000, cuModuleGetGlobal 2000, cuModuleGetGlobal_v2 3020,
+        cuLibraryGetGlobal 12000, cuLibraryGetManaged 12000
     }
     control {
         vramcapSimRead (card: i32, figure: Text) -> u64 => control::read;

@@ -96,7 +96,12 @@ pub fn alloc_from(
     address.set(match d.capture_of(stream) {
         _ if size == 0 => 0,
         Some(capture) => d.capture_alloc(capture, stream, props, size)?,
-        None => d.alloc_from_pool(pool, size)?,
+        None => d.alloc_from_pool(pool, size).or_else(|_| {
+            // A full card falls back on the frees that are pending before this request.
+            let mark = d.mark(stream);
+            d.observe(mark);
+            d.alloc_from_pool(pool, size)
+        })?,
     })
 }
 

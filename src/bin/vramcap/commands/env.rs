@@ -1,9 +1,7 @@
 //! `vramcap env`: the variables that cap a program, for launchers that we do not wrap.
 
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -47,7 +45,7 @@ enum Format {
 impl Env {
     pub fn execute(self) -> Result<ExitCode> {
         let settings = self.settings.load()?;
-        let library = libraries::preload()?;
+        let library = libraries::preload(libraries::Wish::Lasting)?;
         if [
             Path::new("/dev/shm"),
             Path::new("/var/tmp"),
@@ -90,8 +88,7 @@ fn sh(settings: &Settings, library: &Path) -> Result<String> {
 }
 
 fn systemd(settings: &Settings, library: &Path) -> Result<String> {
-    let is_closed = |folder: &&Path| fs::metadata(folder).is_ok_and(|it| it.mode() & 0o001 == 0);
-    if let Some(folder) = library.ancestors().find(is_closed) {
+    if let Some(folder) = libraries::closed_to_others(library) {
         crate::say(format_args!(
             "a service of another user cannot enter {folder:?}, and would run uncapped; \
              for one of those, set XDG_DATA_HOME=/usr/local/share"
@@ -134,6 +131,12 @@ fn docker(mut settings: Settings, library: &Path) -> Result<String> {
             // SAFETY: getegid has no preconditions.
             let group_id = unsafe { libc::getegid() };
             words.extend(["--user".into(), format!("{}:{group_id}", os::user_id())]);
+            // The image has no such user. PyTorch would fail to look it up, and to write its caches.
+            let name = os::user_name(os::user_id());
+            words.extend(passed_by(
+                "-e",
+                vec![("USER".into(), name), ("HOME".into(), "/tmp".into())],
+            ));
         }
     }
     folders.sort();

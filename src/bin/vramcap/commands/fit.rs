@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 use vramcap_core::report::{Exit, Report};
 use vramcap_core::settings::{Key, Origin, Settings};
 use vramcap_core::size::{Human, Size};
@@ -42,6 +43,9 @@ pub struct Fit {
     /// Pass the command's output on to stderr
     #[arg(long)]
     show_output: bool,
+    /// Print the answer and each try as JSON, with sizes in bytes
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     simulate: Simulate,
     #[command(flatten)]
@@ -56,6 +60,27 @@ fn parse_precision(text: &str) -> Result<u64, String> {
         Size::Bytes(bytes @ 1..) => Ok(bytes),
         _ => Err("expected a size above 0, such as 64MiB".into()),
     }
+}
+
+/// What `--json` prints.
+#[derive(Default, Serialize)]
+struct Findings {
+    limit: Option<u64>,
+    /// The highest limit under which it failed.
+    fails_with: Option<u64>,
+    /// How the command came to succeed with less than at first.
+    adaptation: Option<String>,
+    tries: Vec<Summary>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    /// None for the first try.
+    limit: Option<u64>,
+    passed: bool,
+    exit: Exit,
+    peak: u64,
+    duration_ms: u64,
 }
 
 struct Try {
@@ -87,13 +112,25 @@ impl Fit {
              inside `vramcap run`"
         );
         preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
-        match self.search(&settings) {
+        if let Some(path) = &settings.report {
+            // If no limit is found, an earlier run's report must not pass for this one's.
+            Report::check_writable(path).map_err(anyhow::Error::msg)?;
+            let _ = std::fs::canonicalize(path).and_then(std::fs::remove_file);
+        }
+        let mut found = Findings::default();
+        let searched = self.search(&settings, &mut found);
+        if self.json && searched.is_ok() {
+            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&found)?)?;
+        }
+        match searched {
             Ok(Some((limit, report))) => {
                 if let Some(path) = &settings.report {
                     let written = report.write(path);
                     written.with_context(|| format!("cannot write the report to {path:?}"))?;
                 }
-                writeln!(io::stdout(), "{}", Size::Bytes(limit))?;
+                if !self.json {
+                    writeln!(io::stdout(), "{}", Size::Bytes(limit))?;
+                }
                 Ok(ExitCode::SUCCESS)
             }
             Ok(None) => Ok(ExitCode::FAILURE),
@@ -103,8 +140,12 @@ impl Fit {
         }
     }
 
-    fn search(&self, settings: &Settings) -> Result<Option<(u64, Report)>, Stop> {
-        let first = self.attempt(1, settings, None, self.timeout)?;
+    fn search(
+        &self,
+        settings: &Settings,
+        found: &mut Findings,
+    ) -> Result<Option<(u64, Report)>, Stop> {
+        let first = self.attempt(found, settings, None, self.timeout)?;
         if !first.passed || peak(&first.report) == 0 {
             give_up(first)?;
             return Ok(None);
@@ -114,10 +155,9 @@ impl Fit {
             .or(Some(first.took * 10 + Duration::from_secs(60)));
         let ceiling = most(&first.report, |device| device.limit);
         let mut search = Search::new(peak(&first.report), ceiling, self.precision);
-        let (mut best, mut number) = (None, 1);
+        let mut best = None;
         while let Some(limit) = search.next_limit() {
-            number += 1;
-            let tried = self.attempt(number, settings, Some(limit), timeout)?;
+            let tried = self.attempt(found, settings, Some(limit), timeout)?;
             search.record(limit, tried.passed);
             if tried.passed {
                 best = Some((limit, tried.report));
@@ -138,18 +178,21 @@ impl Fit {
                 Size::Bytes(bytes)
             ))
         ));
-        adaptation(&first.report, report).inspect(|note| say(note));
+        (found.limit, found.fails_with) = (Some(*limit), below);
+        found.adaptation = adaptation(&first.report, report).inspect(|note| say(note));
         Ok(best)
     }
 
     fn attempt(
         &self,
-        number: usize,
+        found: &mut Findings,
         settings: &Settings,
         limit: Option<u64>,
         timeout: Option<Duration>,
     ) -> Result<Try, Stop> {
         let mut settings = settings.clone();
+        // A reserve above the limit that is being tried would be refused.
+        settings.set(Key::Reserve, "none".as_ref(), Origin::Flag)?;
         if let Some(limit) = limit {
             let set = settings
                 .budget
@@ -158,7 +201,8 @@ impl Fit {
             settings.origins.insert(Key::Limit, Origin::Flag);
         }
         let under = settings.value(Key::Limit).unwrap_or_else(|| "none".into());
-        let job = Job::prepare(settings, &self.simulate)?;
+        let job = Job::prepare(settings, &self.simulate, &self.command)?;
+        let number = found.tries.len() + 1;
         let (mut command, output) = (job.command(&self.command), Capture::new()?);
         if self.show_output {
             command.stdout(io::stderr());
@@ -167,17 +211,25 @@ impl Fit {
         }
         say(format_args!("try {number}, limit {} ...", under.display()));
         let started = Instant::now();
-        let (exit, result) = match trial::run(command, timeout).map_err(Stop::CannotStart)? {
-            Outcome::Ended(exit) => (exit, ending(exit)),
-            Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
-            Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
-        };
-        let (took, report) = (started.elapsed(), job.report(&self.command, exit)?);
+        let (exit, result) =
+            match trial::run(command, timeout, || job.admit_guests()).map_err(Stop::CannotStart)? {
+                Outcome::Ended(exit) => (exit, ending(exit)),
+                Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
+                Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
+            };
+        let (took, report) = (started.elapsed(), job.report(&self.command, Some(exit))?);
         say(format_args!(
             "  {result} after {}, with a peak of {}",
             Span(took.as_millis() as u64),
             Human(peak(&report))
         ));
+        found.tries.push(Summary {
+            limit,
+            passed: exit == Exit::Code(0),
+            exit,
+            peak: peak(&report),
+            duration_ms: took.as_millis() as u64,
+        });
         Ok(Try {
             report,
             passed: exit == Exit::Code(0),

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::flags::SettingFlags;
 use crate::monitor::health::Rule;
+use crate::monitor::listing::Reader;
 use crate::monitor::{self, Whereabouts};
 
 /// Say whether a group gets the memory that it asks for: exit 0 if so, or 1 with the reason
@@ -21,6 +22,9 @@ process gets at least that size within a second.")]
 pub struct Health {
     /// The group to check
     group: String,
+    /// Whose group it is; this needs root
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     #[command(flatten)]
     settings: SettingFlags<Whereabouts>,
     #[command(flatten)]
@@ -29,12 +33,16 @@ pub struct Health {
 
 impl Health {
     pub fn execute(self) -> Result<ExitCode> {
-        let (name, rule) = (monitor::check_name(&self.group)?, self.rule.checked()?);
-        let state_dir = self.settings.load()?.state_dir;
-        let verdict = rule.verdict(name, monitor::open(&state_dir, name));
-        let (Ok(line) | Err(line)) = &verdict;
+        let (name, settings) = (monitor::check_name(&self.group)?, self.settings.load()?);
+        if let Some(user) = &self.user {
+            let arguments = [vec!["health".into(), name.into()], self.rule.flags()].concat();
+            return monitor::as_user(user, &settings, arguments);
+        }
+        let (lines, is_healthy) = Reader::new(settings, false, self.rule)?
+            .look(Some(name))?
+            .health();
         // The verdict stands even if nobody reads it.
-        let _ = writeln!(io::stdout(), "{line}");
-        Ok(ExitCode::from(u8::from(verdict.is_err())))
+        let _ = writeln!(io::stdout(), "{}", lines.join("\n"));
+        Ok(ExitCode::from(u8::from(!is_healthy)))
     }
 }

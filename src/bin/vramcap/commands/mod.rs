@@ -14,6 +14,8 @@ mod top;
 
 use std::process::ExitCode;
 
+pub use run::OWN_VARIABLES as RUN_VARIABLES;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     Run(run::Run),

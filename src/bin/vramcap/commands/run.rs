@@ -1,22 +1,31 @@
 //! `vramcap run`: a command under the cap.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{io, thread};
 
-use anyhow::{Context, Result};
-use vramcap_core::ledger::Ledger;
-use vramcap_core::per_device::{Grammar, PerDevice};
+use anyhow::{Context, Result, ensure};
 use vramcap_core::report::{Exit, Report};
-use vramcap_core::settings::LogLevel;
-use vramcap_core::size::Human;
+use vramcap_core::settings::{LogLevel, Settings};
 
 use crate::flags::SettingFlags;
+use crate::gates::Gates;
 use crate::launch::{self, Job, Simulate, preloadable};
-use crate::verdict::Verdict;
-use crate::{OWN_FAILURE, say};
+use crate::queue::{self, Existing, Queue};
+use crate::say;
+use crate::verdict::{Verdict, may_have_given_up};
 
-const PEAK_TOO_HIGH: i32 = 3;
-const SUCCESS: Exit = Exit::Code(0);
+const REPORT_PERIOD: Duration = Duration::from_secs(1);
+/// The variables for this run's own flags, which a run inside it must not inherit.
+pub const OWN_VARIABLES: [&str; 4] = [
+    "VRAMCAP_STRICT",
+    "VRAMCAP_FAIL_IF_PEAK",
+    "VRAMCAP_QUEUE",
+    "VRAMCAP_QUEUE_TIMEOUT",
+];
 
 /// Run a command, and everything that it starts, under one cap
 #[derive(clap::Args)]
@@ -25,22 +34,21 @@ const SUCCESS: Exit = Exit::Code(0);
 #[command(after_help = "\
 Examples:
   vramcap run --limit 8GiB -- python train.py
-  vramcap run --headroom 256MiB --spill 4GiB -- trtllm-build --checkpoint_dir ckpt
+  vramcap run --headroom 256MiB -- trtllm-build --checkpoint_dir ckpt
+  vramcap run --group team/job --reserve 4GiB --limit 10GiB --queue -- python train.py
   vramcap run --strict --fail-if-peak 20GiB --report run.json -- pytest
   vramcap run --simulate 12GiB --limit 4GiB -- python probe.py
 
-The exit status is the command's; 3 for --fail-if-peak, 125 for --strict or if vramcap failed,
-126 if the command cannot be executed, 127 if it was not found.")]
+The exit status is the command's; 3 for --fail-if-peak, 75 if the reserve cannot be had, 125 for
+--strict or if vramcap failed, 126 if the command cannot be executed, 127 if it was not found.")]
 pub struct Run {
     /// Wait for every descendant, not only for the command
     #[arg(long)]
     wait: bool,
-    /// Exit 125 if no process ever used CUDA through vramcap
-    #[arg(long)]
-    strict: bool,
-    /// Exit 3 if the command succeeds but used more than this: 20GiB, 75% or 0=8GiB,1=4GiB
-    #[arg(long, value_name = "SIZE", value_parser = parse_peak, allow_hyphen_values = true)]
-    fail_if_peak: Option<PerDevice>,
+    #[command(flatten)]
+    gates: Gates,
+    #[command(flatten)]
+    queue: Queue,
     #[command(flatten)]
     simulate: Simulate,
     #[command(flatten)]
@@ -50,100 +58,108 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-fn parse_peak(text: &str) -> Result<PerDevice, String> {
-    let grammar = Grammar {
-        no_size: "none",
-        zero_is_fine: false,
-    };
-    PerDevice::parse(text, grammar)
-}
-
-/// Taken before and after the command, since a named group may have a past.
-struct Counts {
-    joined: u64,
-    refusals: u64,
-}
-
-impl Counts {
-    fn of(ledger: &Ledger) -> Self {
-        let refusals = ledger.cards().into_iter().map(|card| ledger.refusals(card));
-        Self {
-            joined: ledger.joined(),
-            refusals: refusals.fold(0, u64::saturating_add),
-        }
-    }
-}
-
 impl Run {
     pub fn execute(self) -> Result<ExitCode> {
         let settings = self.settings.load()?;
-        let (report_path, log) = (settings.report.clone(), settings.log);
-        let job = Job::prepare(settings, &self.simulate)?;
-        if log >= LogLevel::Warn {
+        let has_reserve = settings.reserve != <_>::default();
+        ensure!(
+            has_reserve || !self.queue.is_wanted(),
+            "--queue waits for a reserve: give --reserve SIZE"
+        );
+        let job = Job::prepare(settings, &self.simulate, &self.command)?;
+        let Settings {
+            report: path,
+            log,
+            reserve,
+            ..
+        } = &job.settings;
+        let path = path.as_deref();
+        // From the start, so that an earlier run's report never passes for this one's.
+        let before = job.report(&self.command, None)?;
+        write(&before, path)?;
+        let (group, sizes) = (
+            (job.chain(), &job.policy),
+            (&reserve.0, Existing::KeepIfLarger),
+        );
+        if has_reserve
+            && !job.is_guest()
+            && !self.queue.reserve(group, sizes, &job.card_variables)?
+        {
+            return Ok(queue::NO_ROOM.into());
+        }
+        if *log >= LogLevel::Warn {
             preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
         }
-        let wait_for_all =
-            self.wait || self.strict || self.fail_if_peak.is_some() || report_path.is_some();
-        let before = Counts::of(job.ledger());
-        let exit = match launch::supervise(job.command(&self.command), wait_for_all) {
+        let exit = match self.supervise(&job, path) {
             Ok(exit) => exit,
             Err(error) => return Ok(launch::could_not_start(&self.command[0], &error)),
         };
-        let after = Counts::of(job.ledger());
-
-        let was_interrupted = matches!(exit, Exit::Signal(libc::SIGINT | libc::SIGPIPE));
-        if exit != SUCCESS
-            && !was_interrupted
-            && after.refusals > before.refusals
-            && log > LogLevel::Off
-            && let Ok(report) = job.report(&self.command, exit)
-        {
-            say_verdict(&report, report_path.as_deref());
+        let mut report = match job.report(&self.command, Some(exit)) {
+            Err(_) if path.is_none() && !self.gates.is_any() => return Ok(end(job, exit)),
+            report => report?,
+        };
+        // A named group may have a past.
+        let refusals = |report: &Report| {
+            report
+                .devices
+                .iter()
+                .map(|it| it.refusals)
+                .fold(0, u64::saturating_add)
+        };
+        let hooks_fired = report.processes > before.processes;
+        let has_a_lead =
+            refusals(&report) > refusals(&before) || (hooks_fired && may_have_given_up(&report));
+        let is_expected = matches!(
+            exit,
+            Exit::Code(0) | Exit::Signal(libc::SIGINT | libc::SIGPIPE)
+        );
+        if has_a_lead && !is_expected && *log > LogLevel::Off {
+            say_verdict(&report, path);
         }
-        if let Some(path) = report_path {
-            let written = job.report(&self.command, exit)?.write(&path);
-            written.with_context(|| format!("cannot write the report to {path:?}"))?;
-        }
-        let exit = self.gate(job.ledger(), exit, after.joined > before.joined);
-        drop(job);
-        Ok(launch::end_as(exit))
+        let exit = self.gates.judge(&mut report, exit, hooks_fired);
+        write(&report, path)?;
+        Ok(end(job, exit))
     }
 
-    /// The command's exit, unless `--strict` or `--fail-if-peak` objects to it.
-    fn gate(&self, ledger: &Ledger, exit: Exit, hooks_fired: bool) -> Exit {
-        if self.strict && !hooks_fired {
-            say(
-                "--strict: no hook fired, so nothing was capped or measured: the command did not \
-                 use a GPU, or dropped LD_PRELOAD (see `vramcap doctor`)",
-            );
-            return Exit::Code(OWN_FAILURE.into());
-        }
-        let Some(most) = self.fail_if_peak.as_ref().filter(|_| exit == SUCCESS) else {
-            return exit;
-        };
-        let (mut exit, mut checked) = (exit, false);
-        for card in ledger.cards() {
-            let (identity, peak) = (ledger.identity(card), ledger.peak(card));
-            checked |= most.covers(&identity);
-            if let Some(most) = most.bytes(&identity).filter(|most| peak > *most) {
-                say(format_args!(
-                    "--fail-if-peak: GPU {} peaked at {}, which is {} above {}",
-                    identity.index,
-                    Human(peak),
-                    Human(peak - most),
-                    Human(most)
-                ));
-                exit = Exit::Code(PEAK_TOO_HIGH);
-            }
-        }
-        if !checked {
-            say("warning: --fail-if-peak checked nothing: no GPU that it names was used");
-        }
-        exit
+    /// Keeps the report recent meanwhile, in case this process is killed.
+    fn supervise(&self, job: &Job, report: Option<&Path>) -> io::Result<Exit> {
+        let mut command = job.command(&self.command);
+        OWN_VARIABLES
+            .iter()
+            .for_each(|name| _ = command.env_remove(name));
+        let wait_for_all = self.wait || self.gates.is_any() || report.is_some();
+        thread::scope(|scope| {
+            let (_running, ended) = mpsc::channel::<()>();
+            let keep_recent = move || {
+                while ended.recv_timeout(REPORT_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                    // A failure that lasts is reported at the end.
+                    let _ = job.report(&self.command, None).map(|it| write(&it, report));
+                }
+            };
+            launch::supervise(command, wait_for_all, || {
+                queue::leave(job.chain());
+                job.admit_guests();
+                let _ = report.map(|_| thread::Builder::new().spawn_scoped(scope, keep_recent));
+            })
+        })
     }
 }
 
-fn say_verdict(report: &Report, path: Option<&std::path::Path>) {
+fn end(job: Job, exit: Exit) -> ExitCode {
+    drop(job);
+    launch::end_as(exit)
+}
+
+fn write(report: &Report, path: Option<&Path>) -> Result<()> {
+    let write = |path| {
+        report
+            .write(path)
+            .with_context(|| format!("cannot write the report to {path:?}"))
+    };
+    path.map_or(Ok(()), write)
+}
+
+fn say_verdict(report: &Report, path: Option<&Path>) {
     Verdict::of(report).say();
     match path {
         Some(path) => say(format_args!("  More: `vramcap explain {path:?}`")),

@@ -1,7 +1,6 @@
 //! `vramcap serve`: metrics and health over HTTP.
 
 use std::net::TcpListener;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use vramcap_core::text::printable;
 
 use crate::flags::SettingFlags;
 use crate::monitor::health::Rule;
+use crate::monitor::listing::{Reader, Whose};
 use crate::monitor::{self, Whereabouts, http, metrics};
 
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
@@ -31,6 +31,8 @@ pub struct Serve {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9479")]
     listen: String,
     #[command(flatten)]
+    whose: Whose,
+    #[command(flatten)]
     settings: SettingFlags<Whereabouts>,
     #[command(flatten)]
     rule: Rule,
@@ -38,10 +40,11 @@ pub struct Serve {
 
 impl Serve {
     pub fn execute(self) -> Result<ExitCode> {
-        let pages = Pages {
-            state_dir: self.settings.load()?.state_dir,
-            rule: self.rule.checked()?,
-        };
+        let pages = Pages(Reader::new(
+            self.settings.load()?,
+            self.whose.all_users,
+            self.rule,
+        )?);
         let address = &self.listen;
         let is_port = |port: &str| port.parse::<u16>().is_ok();
         ensure!(
@@ -67,10 +70,7 @@ impl Serve {
     }
 }
 
-struct Pages {
-    state_dir: PathBuf,
-    rule: Rule,
-}
+struct Pages(Reader);
 
 impl Pages {
     fn answer(&self, method: &Method, uri: &Uri) -> Response<String> {
@@ -96,26 +96,20 @@ impl Pages {
     }
 
     fn metrics(&self) -> Result<Response<String>> {
-        let groups: Vec<_> = monitor::open_each(&self.state_dir, None)?
-            .into_iter()
-            .map(|(name, ledger)| (name, self.rule.examine(ledger)))
-            .collect();
         Ok(response(
             StatusCode::OK,
             PROMETHEUS_TEXT,
-            metrics::render(&groups)?,
+            metrics::render(&self.0.look(None)?, self.0.all_users)?,
         ))
     }
 
     fn health(&self, only: Option<&str>) -> Result<Response<String>> {
-        let (mut status, mut lines) = (StatusCode::OK, Vec::new());
-        for (name, ledger) in monitor::open_each(&self.state_dir, only)? {
-            let verdict = self.rule.verdict(&name, ledger);
-            if verdict.is_err() {
-                status = StatusCode::SERVICE_UNAVAILABLE;
-            }
-            lines.push(verdict.unwrap_or_else(|reason| reason));
-        }
+        let (mut lines, is_healthy) = self.0.look(only)?.health();
+        let status = if is_healthy {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        };
         if lines.is_empty() {
             lines.push("no groups".into());
         }

@@ -4,14 +4,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use serde::Serialize;
 use vramcap_core::text::printable;
 
 use crate::flags::SettingFlags;
-use crate::monitor::snapshot::Group;
+use crate::monitor::health::{Checkup, Rule};
+use crate::monitor::listing::{Reader, Whose};
 use crate::monitor::{self, Whereabouts, table};
-
-const FORMAT_VERSION: u64 = 1;
 
 /// Show the living groups: their members, use, peak and limit
 #[derive(clap::Args)]
@@ -28,46 +26,33 @@ pub struct Status {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    whose: Whose,
+    #[command(flatten)]
     settings: SettingFlags<Whereabouts>,
-}
-
-#[derive(Serialize)]
-struct Listing {
-    format_version: u64,
-    groups: Vec<Group>,
+    #[command(flatten)]
+    rule: Rule,
 }
 
 impl Status {
     pub fn execute(self) -> Result<ExitCode> {
         let only = self.group.as_deref().map(monitor::check_name).transpose()?;
-        let state_dir = self.settings.load()?.state_dir;
-        let mut groups = Vec::new();
-        let mut all_read = true;
-        for (_, ledger) in monitor::open_each(&state_dir, only)? {
-            match ledger.and_then(|ledger| Group::of(&ledger)) {
-                Ok(group) => groups.push(group),
-                Err(error) => {
-                    crate::say(error);
-                    all_read = false;
-                }
-            }
-        }
-        let mut out = io::stdout().lock();
+        let reader = Reader::new(self.settings.load()?, self.whose.all_users, self.rule)?;
+        let listing = reader.look(only)?;
+        listing
+            .unreadable
+            .iter()
+            .for_each(|it| crate::say(&it.error));
+        let (all_read, mut out) = (listing.unreadable.is_empty(), io::stdout().lock());
         if self.json {
-            let listing = Listing {
-                format_version: FORMAT_VERSION,
-                groups,
-            };
             writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?;
-        } else if !groups.is_empty() {
-            let tables: Vec<String> = groups.iter().map(as_table).collect();
-            writeln!(out, "{}", tables.join("\n\n"))?;
+        } else if !listing.groups.is_empty() {
+            let tables = listing
+                .groups
+                .iter()
+                .map(|it| as_table(it, reader.all_users));
+            writeln!(out, "{}", tables.collect::<Vec<_>>().join("\n\n"))?;
         } else if all_read {
-            writeln!(
-                out,
-                "no groups in {}",
-                printable(&state_dir.to_string_lossy())
-            )?;
+            writeln!(out, "{}", reader.nothing_found())?;
         }
         Ok(ExitCode::from(if all_read {
             0
@@ -77,11 +62,23 @@ impl Status {
     }
 }
 
-fn as_table(group: &Group) -> String {
+fn as_table(
+    Checkup {
+        group, complaint, ..
+    }: &Checkup,
+    with_user: bool,
+) -> String {
+    let health = match complaint {
+        Some(reason) => format!("  unhealthy: {}", printable(reason)),
+        None => "  healthy".into(),
+    };
     let parts = [
-        vec![table::title(group)],
+        vec![table::title(group, with_user)],
         table::devices(group),
         table::members(group),
+        table::waiting(group),
+        table::shown(group),
+        vec![health],
     ];
     parts.concat().join("\n")
 }

@@ -2,24 +2,25 @@
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use vramcap_core::text::printable;
 
+use crate::doctor::Watcher;
 use crate::flags::SettingFlags;
-use crate::monitor::health::{Checkup, Rule};
-use crate::monitor::screen::Screen;
+use crate::monitor::health::Rule;
+use crate::monitor::listing::{Listing, Reader, Whose};
+use crate::monitor::screen::{CardUse, Screen};
 use crate::monitor::{self, Whereabouts};
 
 /// The longest that a signal goes unnoticed.
 const SIGNAL_CHECK: Duration = Duration::from_millis(200);
 
-/// Watch the living groups: a bar and a history line for each device, and the members
+/// Watch the cards and the living groups: a bar and a history line for each device, and the members
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -34,6 +35,8 @@ pub struct Top {
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_interval)]
     interval: Duration,
     #[command(flatten)]
+    whose: Whose,
+    #[command(flatten)]
     settings: SettingFlags<Whereabouts>,
     #[command(flatten)]
     rule: Rule,
@@ -46,32 +49,43 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected 0.05 to 3600 seconds")
 }
 
+/// In a thread, so that a slow driver does not freeze the screen. With no GPU, nothing ever comes.
+fn watch_cards(interval: Duration) -> mpsc::Receiver<Vec<CardUse>> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || -> Result<()> {
+        let mut watcher = Watcher::start(&[])?;
+        loop {
+            let cards = watcher.cards()?.into_iter();
+            sender.send(
+                cards
+                    .filter_map(|it| Some((it.identity(), it.others?)))
+                    .collect(),
+            )?;
+            std::thread::sleep(interval);
+        }
+    });
+    receiver
+}
+
 impl Top {
     pub fn execute(self) -> Result<ExitCode> {
         let only = self.group.as_deref().map(monitor::check_name).transpose()?;
-        let (state_dir, rule) = (self.settings.load()?.state_dir, self.rule.checked()?);
+        let reader = Reader::new(self.settings.load()?, self.whose.all_users, self.rule)?;
         ensure!(
             io::stdout().is_terminal(),
             "top needs a terminal; use `vramcap status` in a pipe"
         );
-        let look = || match monitor::open_each(&state_dir, only) {
-            Ok(groups) => groups
-                .into_iter()
-                .map(|(_, ledger)| rule.examine(ledger))
-                .collect(),
-            Err(error) => vec![Err(error)],
-        };
+        let look = || reader.look(only);
         let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        let placeholder = printable(&format!("no groups in {}", state_dir.display()));
+        let screen = Screen::new(colour, reader.all_users, reader.nothing_found());
 
         // Dying of a signal would leave the terminal raw.
         let stop = Arc::new(AtomicBool::new(false));
         for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT] {
             signal_hook::flag::register(signal, stop.clone())?;
         }
-        let watched = ratatui::try_init().and_then(|terminal| {
-            self.watch(terminal, Screen::new(colour, placeholder), look, &stop)
-        });
+        let watched =
+            ratatui::try_init().and_then(|terminal| self.watch(terminal, screen, look, &stop));
         let restored = ratatui::try_restore();
         watched.and(restored).context("cannot use the terminal")?;
         Ok(ExitCode::SUCCESS)
@@ -81,15 +95,18 @@ impl Top {
         &self,
         mut terminal: DefaultTerminal,
         mut screen: Screen,
-        look: impl Fn() -> Vec<io::Result<Checkup>>,
+        look: impl Fn() -> Result<Listing>,
         stop: &AtomicBool,
     ) -> io::Result<()> {
-        let mut due = Instant::now();
+        let (mut due, cards) = (Instant::now(), watch_cards(self.interval));
         while !stop.load(Ordering::Relaxed) {
             if Instant::now() >= due {
                 screen.update(look());
                 due = Instant::now() + self.interval;
             }
+            cards
+                .try_iter()
+                .for_each(|latest| screen.update_cards(latest));
             let page = terminal.draw(|frame| screen.draw(frame))?.area.height as isize - 1;
             if !event::poll(
                 due.saturating_duration_since(Instant::now())

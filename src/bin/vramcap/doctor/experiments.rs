@@ -56,7 +56,7 @@ impl<'a> Experiments<'a> {
             ])
             .collect();
         let settings = Settings::from_sources(&flags, &Default::default())?;
-        let job = Job::prepare(settings, self.simulate)?;
+        let job = Job::prepare(settings, self.simulate, &[])?;
         let mut command = job.command(&[env::current_exe()?.into(), "doctor".into()]);
         for (name, _) in env::vars_os() {
             let text = name.to_string_lossy();
@@ -72,7 +72,7 @@ impl<'a> Experiments<'a> {
         command.env(super::probe::VARIABLE, probe.join(" "));
         let (output, errors) = (Capture::new()?, Capture::new()?);
         command.stdout(output.sink()?).stderr(errors.sink()?);
-        let failure = match trial::run(command, Some(self.timeout))? {
+        let failure = match trial::run(command, Some(self.timeout), || ())? {
             Outcome::Ended(Exit::Code(0)) => {
                 let lines = output.tail(8)?;
                 match lines

@@ -3,25 +3,30 @@
 mod experiments;
 mod probe;
 pub mod text;
+mod watcher;
 
+use std::collections::BTreeMap;
 use std::env;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use serde::Serialize;
+use vramcap_core::budget::Limits;
 use vramcap_core::ledger::OverheadMethod;
 use vramcap_core::report::{Refuser, Report};
-use vramcap_core::settings::{Key, Settings, SettingsError};
+use vramcap_core::settings::{Key, Policy, SYSTEM_FILE, Settings, SettingsError};
 use vramcap_core::size::{Human, Size};
 use vramcap_core::{group, host_memory};
 
 use crate::launch::Simulate;
+use crate::users;
 use crate::verdict::HEADROOM;
 use crate::verdict::text::OUT_OF_MEMORY;
 use experiments::{Answer, Experiments};
-pub use probe::Probe;
-use probe::{CAP, Card, Route, RouteAnswer, SpillKind, Survey};
+use probe::{CAP, Route, RouteAnswer, SpillKind, Survey};
+pub use probe::{Card, Probe};
+pub use watcher::Watcher;
 
 const MPS_LIMIT: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 
@@ -35,6 +40,14 @@ pub struct Findings {
     routes: Vec<RouteFinding>,
     spill: Vec<SpillFinding>,
     settings: Vec<Setting>,
+    /// None where the machine sets no budget for this user.
+    policy: Option<UserBudget>,
+}
+
+#[derive(Serialize)]
+struct UserBudget {
+    user: String,
+    settings: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -103,6 +116,7 @@ impl Findings {
         let settings = settings.map_err(|error| found.problems.push(error.to_string()));
         let settings = settings.ok();
         found.settings = settings.iter().flat_map(in_force).collect();
+        let policy = found.read_policy();
         let state_dir = settings.as_ref().map(|settings| settings.state_dir.clone());
         let experiments = Experiments::new(
             simulate,
@@ -112,7 +126,8 @@ impl Findings {
         match experiments.without_preload::<Survey>(&["survey"])? {
             Err(why) => found.problems.push(format!("No usable GPU: {why}")),
             Ok(survey) => {
-                if let Err(error) = found.examine(&experiments, survey, settings.as_ref()) {
+                if let Err(error) = found.examine(&experiments, survey, settings.as_ref(), &policy)
+                {
                     found.problems.push(format!("{error:#}"));
                 }
             }
@@ -120,11 +135,32 @@ impl Findings {
         Ok(found)
     }
 
+    fn read_policy(&mut self) -> Policy {
+        let policy = Policy::load().map_err(|error| self.problems.push(error.to_string()));
+        let policy = policy.unwrap_or_default();
+        for name in policy
+            .named
+            .iter()
+            .filter(|name| users::find(name).is_err())
+        {
+            self.problems.push(format!(
+                "{SYSTEM_FILE} has a table for user {name:?}, and there is no such user"
+            ));
+        }
+        self.problems.dedup();
+        self.policy = policy.is_set().then(|| UserBudget {
+            user: policy.user.clone(),
+            settings: policy.budget.spelled(),
+        });
+        policy
+    }
+
     fn examine(
         &mut self,
         experiments: &Experiments,
         survey: Survey,
         settings: Option<&Settings>,
+        policy: &Policy,
     ) -> Result<()> {
         self.driver = Some(Driver {
             library: survey.library,
@@ -133,7 +169,7 @@ impl Findings {
             simulated: survey.simulated,
             wsl: survey.wsl,
         });
-        let describe = |card| Device::of(card, survey.wsl, settings);
+        let describe = |card| Device::of(card, survey.wsl, settings, policy);
         self.devices = survey.cards.into_iter().map(describe).collect();
         for (ordinal, device) in self.devices.iter_mut().enumerate() {
             match experiments.under(&[], &["context", &ordinal.to_string()])? {
@@ -199,9 +235,10 @@ impl Findings {
 }
 
 impl Device {
-    fn of(card: Card, wsl: bool, settings: Option<&Settings>) -> Self {
+    fn of(card: Card, wsl: bool, settings: Option<&Settings>, policy: &Policy) -> Self {
         let others = card.others.unwrap_or(0);
-        let limits = settings.map(|settings| settings.budget.limits(&card.identity()));
+        let budgets = settings.map(|it| [it.budget.clone(), policy.budget.clone()]);
+        let limits = budgets.map(|budgets| Limits::within(&budgets, &card.identity()));
         let limits = limits.filter(|limits| limits.is_capped());
         Self {
             // Windows can take memory at any time, even if it holds little now.

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use vramcap_core::settings::SYSTEM_FILE;
 use vramcap_core::size::{Human, Size};
 use vramcap_core::text::printable;
 
@@ -11,7 +12,7 @@ pub fn write(out: &mut impl Write, found: &Findings) -> io::Result<()> {
     let mut sections = Vec::new();
     sections.extend(found.driver.iter().map(|it| driver(it, found)));
     sections.extend(found.devices.iter().map(device));
-    sections.extend([routes(found), spill(found), settings(found)]);
+    sections.extend([routes(found), spill(found), settings(found), policy(found)]);
     for lines in sections.iter().filter(|lines| lines.len() > 1) {
         writeln!(out, "{}", printable(&lines[0]))?;
         for line in &lines[1..] {
@@ -128,4 +129,19 @@ fn settings(found: &Findings) -> Vec<String> {
         Some(format!("{name:12} {value}  ({})", setting.origin))
     });
     ["Settings".into()].into_iter().chain(rows).collect()
+}
+
+fn policy(found: &Findings) -> Vec<String> {
+    let lines = found.policy.iter().flat_map(|policy| {
+        let title = format!(
+            "The budget of user {}, for all of their programs together",
+            policy.user
+        );
+        let rows = policy
+            .settings
+            .iter()
+            .map(|(name, value)| format!("{name:12} {value}  ({SYSTEM_FILE})"));
+        [title].into_iter().chain(rows)
+    });
+    lines.collect()
 }

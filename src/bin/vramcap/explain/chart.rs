@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 
 use vramcap_core::ledger::Kind;
-use vramcap_core::report::{Device, Report};
-use vramcap_core::size::{Asked, Human};
+use vramcap_core::report::{Device, LimitChange, Report};
+use vramcap_core::size::Human;
 
 use super::html::Escaped;
-use crate::verdict::text::{Span, asker, counted};
+use crate::verdict::text::{Span, asked, asker, counted};
 
 const WIDTH: f64 = 960.0;
 const HEIGHT: f64 = 270.0;
@@ -58,7 +58,11 @@ pub fn write(out: &mut impl Write, report: &Report, device: &Device) -> io::Resu
     let ends = device.timeline.iter().map(|sample| sample.until_ms);
     let scale = Scale {
         end_ms: ends.fold(report.duration_ms.max(1), u64::max),
-        top_bytes: device.limit.max(device.peak).max(1),
+        top_bytes: device
+            .limits
+            .iter()
+            .map(|it| it.limit)
+            .fold(device.limit.max(device.peak).max(1), u64::max),
     };
     writeln!(
         out,
@@ -149,14 +153,34 @@ fn write_axes(out: &mut impl Write, scale: &Scale) -> io::Result<()> {
 
 fn write_limits(out: &mut impl Write, scale: &Scale, device: &Device) -> io::Result<()> {
     let ceiling = if device.capped { "limit" } else { "card" };
-    let shown = (device.total < device.limit).then_some(("shown", "shown", device.total));
+    let now = LimitChange {
+        at_ms: scale.end_ms,
+        limit: device.limit,
+        total: device.total,
+    };
+    let changes: Vec<LimitChange> = device.limits.iter().copied().chain([now]).collect();
+    type Line = (&'static str, &'static str, fn(&LimitChange) -> u64);
+    let lines: [Line; 2] = [
+        ("limit", ceiling, |it| it.limit),
+        ("shown", "shown", |it| it.total),
+    ];
+    let is_less_shown = changes.iter().any(|it| it.total < it.limit);
     let mut label_y = f64::MIN;
-    for (class, name, bytes) in [("limit", ceiling, device.limit)].into_iter().chain(shown) {
-        let (y, x, size) = (scale.y(bytes as f64), RIGHT + 8.0, Human(bytes));
-        label_y = y.max(label_y + LINE_HEIGHT);
+    for (class, name, figure) in lines.into_iter().take(1 + usize::from(is_less_shown)) {
+        let height = |change| scale.y(figure(change) as f64);
+        write!(
+            out,
+            r#"<path class="{class}" fill="none" d="M{LEFT} {:.1}"#,
+            height(&changes[0])
+        )?;
+        for change in &changes {
+            write!(out, "H{:.1}V{:.1}", scale.x(change.at_ms), height(change))?;
+        }
+        let (x, size) = (RIGHT + 8.0, Human(figure(&now)));
+        label_y = height(&now).max(label_y + LINE_HEIGHT);
         writeln!(
             out,
-            r#"<path class="{class}" d="M{LEFT} {y:.1}H{RIGHT}"/><text x="{x}" y="{label_y:.1}" dy="4">{name} {size}</text>"#
+            r#""/><text x="{x}" y="{label_y:.1}" dy="4">{name} {size}</text>"#
         )?;
     }
     Ok(())
@@ -189,7 +213,7 @@ fn write_refusals(out: &mut impl Write, scale: &Scale, device: &Device) -> io::R
             mark(first),
             mark(last),
             TOP - 8.0,
-            Asked(group.size),
+            asked(group),
             counted(group.count, "time"),
             Escaped(&asker(group))
         )?;

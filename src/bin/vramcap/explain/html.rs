@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use vramcap_core::report::Report;
 use vramcap_core::text::printable;
 
-use super::{Table, chart};
+use super::{Changes, Table, chart};
 use crate::verdict::{Cause, Verdict};
 
 const STYLE: &str = include_str!("page.css");
@@ -34,7 +34,12 @@ fn prose(text: &str) -> String {
         .collect()
 }
 
-pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Result<()> {
+pub fn write(
+    out: &mut impl Write,
+    report: &Report,
+    verdict: &Verdict,
+    changes: Option<&Changes>,
+) -> io::Result<()> {
     let headline = Escaped(&verdict.headline);
     let tone = match verdict.cause {
         Cause::NoRefusal | Cause::Routine | Cause::Spilled => "calm",
@@ -59,6 +64,14 @@ pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Re
         writeln!(out, "<li>{}</li>", prose(&step.to_string()))?;
     }
     writeln!(out, "</ul></header>")?;
+    if let Some(changes) = changes {
+        writeln!(out, r#"<h2>{}</h2><div class="holders">"#, changes.title())?;
+        changes
+            .tables()
+            .iter()
+            .try_for_each(|table| write_table(out, table))?;
+        writeln!(out, "</div>")?;
+    }
     for device in &report.devices {
         writeln!(out, "<h2>{}</h2>", Escaped(&super::device_title(device)))?;
         write_pairs(out, &super::figures(device))?;
@@ -69,6 +82,7 @@ pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Re
         }
         writeln!(out, "</div>")?;
         write_table(out, &super::refusals(device))?;
+        write_table(out, &super::limits(device))?;
     }
     writeln!(out, "<h2>The run</h2>")?;
     write_pairs(out, &super::summary(report))?;

@@ -5,13 +5,18 @@ use std::io::{self, Write};
 use vramcap_core::report::Report;
 use vramcap_core::text::printable;
 
-use super::Table;
+use super::{Changes, Table};
 use crate::verdict::Verdict;
 
 /// A longer cell is left to stick out, so that it does not push its whole column aside.
 const WIDEST_COLUMN: usize = 48;
 
-pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Result<()> {
+pub fn write(
+    out: &mut impl Write,
+    report: &Report,
+    verdict: &Verdict,
+    changes: Option<&Changes>,
+) -> io::Result<()> {
     writeln!(out, "{}", printable(&verdict.headline))?;
     for fact in &verdict.facts {
         writeln!(out, "  {}", printable(fact))?;
@@ -19,6 +24,13 @@ pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Re
     writeln!(out, "\nWhat to do")?;
     for step in &verdict.steps {
         writeln!(out, "  {}", printable(&step.to_string()))?;
+    }
+    if let Some(changes) = changes {
+        writeln!(out, "\n{}", changes.title())?;
+        changes
+            .tables()
+            .iter()
+            .try_for_each(|table| write_table(out, table))?;
     }
     writeln!(out, "\nThe run")?;
     write_pairs(out, &super::summary(report))?;
@@ -30,6 +42,7 @@ pub fn write(out: &mut impl Write, report: &Report, verdict: &Verdict) -> io::Re
             write_table(out, &table)?;
         }
         write_table(out, &super::refusals(device))?;
+        write_table(out, &super::limits(device))?;
     }
     for note in &report.notes {
         writeln!(out, "\nNote: {}", printable(note))?;

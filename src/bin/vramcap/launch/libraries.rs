@@ -19,6 +19,7 @@ macro_rules! embedded {
 }
 
 pub(super) const PRELOAD_NAME: &str = "libvramcap.so";
+const NVIDIAS: [&str; 3] = ["libcuda.so", "libcudart", "libnvidia-ml.so"];
 static PRELOAD: &[u8] = embedded!("libvramcap.so");
 static DRIVER: &[u8] = embedded!("libvramcap_sim_cuda.so");
 static NVML: &[u8] = embedded!("libvramcap_sim_nvml.so");
@@ -38,12 +39,20 @@ static FRONTS: [(&str, &[u8]); 6] = [
     ("cublasLt-12.so", embedded!("cublasLt-12.so")),
 ];
 
+/// What matters most in the folder that the libraries go to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wish {
+    Lasting,
+    /// Root's command may change user, and the loader skips a preload that it cannot read.
+    Reachable,
+}
+
 /// The path of `libvramcap.so`, which has been seen to load: the loader would only warn.
-pub fn preload() -> Result<PathBuf> {
-    in_first_usable_folder(|folder| {
+pub fn preload(wish: Wish) -> Result<PathBuf> {
+    in_first_usable_folder(wish, |folder| {
         let path = folder.join(PRELOAD_NAME);
         write_unless_there(&path, PRELOAD)?;
-        // SAFETY: the library runs no code when it is loaded or unloaded.
+        // SAFETY: when it is loaded, the library only reads the environment.
         unsafe { libloading::Library::new(&path) }?;
         Ok(path)
     })
@@ -51,7 +60,7 @@ pub fn preload() -> Result<PathBuf> {
 
 /// A folder for `LD_LIBRARY_PATH` that holds the simulated driver and NVML.
 pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
-    in_first_usable_folder(|folder| {
+    in_first_usable_folder(Wish::Reachable, |folder| {
         let folder = folder.join(if wsl { "sim-wsl" } else { "sim" });
         make_folder(&folder)?;
         write_unless_there(&folder.join("libnvidia-ml.so.1"), NVML)?;
@@ -73,7 +82,7 @@ pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
 
 /// The simulated runtime and cuBLAS, for `LD_PRELOAD`: nothing else overrides a wheel's `RPATH`.
 pub fn simulated_runtime() -> Result<Vec<PathBuf>> {
-    in_first_usable_folder(|folder| {
+    in_first_usable_folder(Wish::Reachable, |folder| {
         write_unless_there(&folder.join("libcudart-sim.so"), RUNTIME)?;
         let install = |(name, contents): &(&str, &[u8])| {
             let path = folder.join(format!("{FRONT_PREFIX}{name}"));
@@ -86,7 +95,7 @@ pub fn simulated_runtime() -> Result<Vec<PathBuf>> {
 /// `LD_PRELOAD` with our library added, and any other copy of it taken out.
 ///
 /// Ours follows the user's: sanitizers insist on being first, and earlier preloads reach us by
-/// `RTLD_NEXT`.
+/// `RTLD_NEXT`. NVIDIA's libraries pass nothing on, so they follow ours.
 pub fn ld_preload(library: &Path) -> OsString {
     ld_preload_with(library, &[])
 }
@@ -106,13 +115,26 @@ pub fn ld_preload_with(library: &Path, runtime: &[PathBuf]) -> OsString {
     if !runtime.is_empty() {
         fronts = runtime.iter().map(PathBuf::as_path).collect();
     }
-    let all = users.into_iter().chain([library]).chain(fronts);
+    let is_nvidias = |name: &[u8]| NVIDIAS.iter().any(|it| name.starts_with(it.as_bytes()));
+    let (nvidias, users): (Vec<_>, Vec<_>) =
+        users.into_iter().partition(|it| is_named(it, is_nvidias));
+    let all = users
+        .into_iter()
+        .chain([library])
+        .chain(nvidias)
+        .chain(fronts);
     all.map(Path::as_os_str)
         .collect::<Vec<_>>()
         .join(OsStr::new(":"))
 }
 
-fn in_first_usable_folder<T>(install: impl Fn(&Path) -> Result<T>) -> Result<T> {
+/// The first folder on the way to `path` that other users cannot enter.
+pub fn closed_to_others(path: &Path) -> Option<&Path> {
+    let is_closed = |folder: &&Path| fs::metadata(folder).is_ok_and(|it| it.mode() & 0o001 == 0);
+    path.ancestors().find(is_closed)
+}
+
+fn in_first_usable_folder<T>(wish: Wish, install: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let absolute = |name| {
         env::var_os(name)
             .map(PathBuf::from)
@@ -126,11 +148,12 @@ fn in_first_usable_folder<T>(install: impl Fn(&Path) -> Result<T>) -> Result<T> 
     ];
     let shared = shared.map(|folder| folder.join(format!("vramcap-lib-{}", os::user_id())));
     let mut failures = Vec::new();
-    for root in data
-        .map(|data| data.join("vramcap"))
-        .into_iter()
-        .chain(shared)
-    {
+    let own = data.map(|data| data.join("vramcap"));
+    let mut roots: Vec<PathBuf> = own.into_iter().chain(shared).collect();
+    if wish == Wish::Reachable && os::outer_user_id() == 0 {
+        roots.sort_by_key(|root| closed_to_others(root).is_some());
+    }
+    for root in roots {
         match prepare_folder(&root).and_then(|folder| install(&folder)) {
             Ok(installed) => return Ok(installed),
             Err(error) => failures.push(format!("{root:?}: {error:#}")),
@@ -163,7 +186,11 @@ fn prepare_folder(root: &Path) -> Result<PathBuf> {
 
 /// Readable by all, so that a child which changes user is still capped.
 fn make_folder(path: &Path) -> std::io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(path)
+    let missing: Vec<&Path> = path.ancestors().take_while(|it| !it.exists()).collect();
+    DirBuilder::new().recursive(true).mode(0o755).create(path)?;
+    // Whatever the umask.
+    let open_up = |folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755));
+    missing.into_iter().try_for_each(open_up)
 }
 
 /// Renamed into place: writing over a library would crash the processes that have it mapped.

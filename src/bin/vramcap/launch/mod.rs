@@ -3,6 +3,7 @@
 mod descriptors;
 mod job;
 pub mod libraries;
+mod nesting;
 pub mod preloadable;
 mod processes;
 mod signals;

@@ -23,7 +23,13 @@ const STOPS: [c_int; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
 const LONGEST_NAP: Duration = Duration::from_secs(3600);
 
 /// Runs `command` to its end, and with `wait_for_all` to the end of its descendants too.
-pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
+///
+/// `started` runs once it has started. Threads that are made there get none of its signals.
+pub fn supervise(
+    mut command: Command,
+    wait_for_all: bool,
+    started: impl FnOnce(),
+) -> io::Result<Exit> {
     // Without one, as where /proc is missing, a signal to the process group may arrive twice.
     let witness = Witness::start(&command).ok();
     preloadable::hide_from_musl(&mut command)?;
@@ -37,6 +43,7 @@ pub fn supervise(mut command: Command, wait_for_all: bool) -> io::Result<Exit> {
         exit: None,
         witness,
     };
+    started();
     // The verdict is still to be said.
     descriptors::release_all_but(libc::STDERR_FILENO);
     loop {

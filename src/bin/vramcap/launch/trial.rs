@@ -29,7 +29,11 @@ pub enum Outcome {
 }
 
 /// Runs `command`, with no input, until it and all its descendants have ended.
-pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcome> {
+pub fn run(
+    mut command: Command,
+    timeout: Option<Duration>,
+    on_start: impl FnOnce(),
+) -> io::Result<Outcome> {
     preloadable::hide_from_musl(&mut command)?;
     let signals = HeldSignals::hold_all_but(&JOB_CONTROL);
     adopt_orphans();
@@ -40,6 +44,7 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<Outcom
     };
     let started = Instant::now();
     let child = signals.spawn(command.stdin(Stdio::null()))?;
+    on_start();
     let mut exit = None;
     let outcome = loop {
         reap(|pid, status| exit = exit.or(exit_of(status).filter(|_| pid == child)));

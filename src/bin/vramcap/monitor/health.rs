@@ -1,12 +1,14 @@
 //! When a group counts as unhealthy. Nothing is remembered, so health comes back by itself.
 
+use std::ffi::OsString;
 use std::io;
 
+use serde::{Deserialize, Serialize};
 use vramcap_core::ledger::{LONGEST_WINDOW_S, Ledger};
-use vramcap_core::size::{Asked, Human};
-use vramcap_core::text::printable;
+use vramcap_core::size::Human;
 
 use super::snapshot::Group;
+use crate::verdict::text::{asked, holder, member};
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Health")]
@@ -46,8 +48,11 @@ fn parse_percent(text: &str) -> Result<f64, String> {
 }
 
 /// A group's figures, with what the rule makes of them.
+#[derive(Serialize, Deserialize)]
 pub struct Checkup {
+    #[serde(flatten)]
     pub group: Group,
+    pub healthy: bool,
     pub unrecovered_seconds: usize,
     /// Why it is unhealthy.
     pub complaint: Option<String>,
@@ -66,21 +71,40 @@ impl Rule {
         Ok(self)
     }
 
-    pub fn examine(&self, ledger: io::Result<Ledger>) -> io::Result<Checkup> {
-        let ledger = ledger?;
-        let group = Group::of(&ledger)?;
+    /// The flags that give this rule.
+    pub fn flags(&self) -> Vec<OsString> {
+        let flags = [
+            format!("--refusals={}", self.refusals),
+            format!("--window={}", self.window),
+        ];
+        let above = self.above.map(|percent| format!("--above={percent}%"));
+        flags.into_iter().chain(above).map(OsString::from).collect()
+    }
+
+    pub fn examine(&self, ledger: &Ledger) -> io::Result<Checkup> {
+        let group = Group::of(ledger)?;
         let unrecovered_seconds = ledger.unrecovered_seconds(self.window);
         let complaint = if unrecovered_seconds >= self.refusals.into() {
             Some(format!(
                 "unrecovered refusals in {unrecovered_seconds} of the last {} seconds{}",
                 self.window,
-                latest_refusal(&ledger).unwrap_or_default()
+                latest_refusal(ledger).unwrap_or_default()
             ))
         } else {
             self.overfull(&group)
         };
+        let grower = ledger.grower().filter(|_| group.members.len() > 1);
+        let complaint = complaint.map(|reason| match grower {
+            Some(grower) => format!(
+                "{reason}; {} grew the most lately, by {}",
+                holder(&grower),
+                Human(grower.bytes)
+            ),
+            None => reason,
+        });
         Ok(Checkup {
             group,
+            healthy: complaint.is_none(),
             unrecovered_seconds,
             complaint,
         })
@@ -97,17 +121,6 @@ impl Rule {
             device.index
         ))
     }
-
-    /// One line that says how the group is; an error where that is unhealthy.
-    pub fn verdict(&self, name: &str, ledger: io::Result<Ledger>) -> Result<String, String> {
-        let complaint = self
-            .examine(ledger)
-            .map_or_else(|error| Some(error.to_string()), |found| found.complaint);
-        match complaint {
-            None => Ok(format!("{name}: healthy")),
-            Some(reason) => Err(printable(&format!("{name}: unhealthy: {reason}"))),
-        }
-    }
 }
 
 fn latest_refusal(ledger: &Ledger) -> Option<String> {
@@ -122,10 +135,9 @@ fn latest_refusal(ledger: &Ledger) -> Option<String> {
         .filter(|(_, refusal)| refusal.count > refusal.recovered)
         .max_by_key(|(_, refusal)| refusal.last_ms)?;
     Some(format!(
-        "; {} (pid {}) last asked for {} on device {}, with {} of {} in use",
-        refusal.process,
-        refusal.pid,
-        Asked(refusal.size),
+        "; {} last asked for {} on device {}, with {} of {} in use",
+        member(&refusal),
+        asked(&refusal),
         ledger.identity(card).index,
         Human(refusal.used),
         Human(refusal.limit)

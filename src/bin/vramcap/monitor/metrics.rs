@@ -1,16 +1,27 @@
 //! The groups' figures in Prometheus's text format.
 
-use std::io;
+use std::collections::BTreeMap;
 
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
 use vramcap_core::ledger::Kind;
 use vramcap_core::snapshot::Snapshot;
 
 use super::health::Checkup;
+use super::listing::Listing;
+use super::snapshot::Group;
+
+/// Members beyond this many labels are summed up, so that the number of series is bounded.
+const MOST_LABELS: usize = 16;
+const OTHER_LABELS: &str = "(others)";
 
 type DeviceGauge = (&'static str, &'static str, fn(&Snapshot) -> u64);
 
-const DEVICE_GAUGES: [DeviceGauge; 8] = [
+const DEVICE_GAUGES: [DeviceGauge; 9] = [
+    (
+        "reserve_bytes",
+        "Device memory that other groups may not take.",
+        |device| device.reserve,
+    ),
     (
         "used_bytes",
         "Device memory that the group holds.",
@@ -51,88 +62,157 @@ const DEVICE_GAUGES: [DeviceGauge; 8] = [
     ),
 ];
 
+type Labels<'a> = [(&'static str, &'a str)];
+
+/// Made anew for each scrape, so that a group's series end with it.
+#[derive(Default)]
+struct Metrics {
+    registry: Registry,
+    gauges: BTreeMap<&'static str, GaugeVec>,
+    refusals: Option<IntCounterVec>,
+}
+
 fn options(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("vramcap")
 }
 
-/// A group that could not be read has only `vramcap_healthy`, at 0.
-pub fn render(groups: &[(String, io::Result<Checkup>)]) -> Result<String> {
-    // Made anew for each scrape, so that a group's series end with it.
-    let registry = Registry::new();
-    let gauge = |name, help, labels: &[&str]| -> Result<GaugeVec> {
-        let gauge = GaugeVec::new(options(name, help), labels)?;
-        registry.register(Box::new(gauge.clone()))?;
-        Ok(gauge)
-    };
-    gauge("build_info", "The version of vramcap.", &["version"])?
-        .with_label_values(&[env!("CARGO_PKG_VERSION")])
-        .set(1.0);
-    let healthy = gauge("healthy", "1 if /healthz passes the group.", &["group"])?;
-    let members = gauge("members", "Living processes in the group.", &["group"])?;
-    let unrecovered = gauge(
-        "unrecovered_refusal_seconds",
-        "Seconds of the health window that have an unrecovered refusal.",
-        &["group"],
-    )?;
-    let mut devices = Vec::new();
-    for (name, checkup) in groups {
-        let is_healthy = matches!(checkup, Ok(found) if found.complaint.is_none());
-        healthy.with_label_values(&[name]).set(is_healthy.into());
-        let Ok(found) = checkup else { continue };
-        members
-            .with_label_values(&[name])
-            .set(found.group.members.len() as f64);
-        unrecovered
-            .with_label_values(&[name])
-            .set(found.unrecovered_seconds as f64);
-        devices.extend(
-            found
-                .group
-                .devices
-                .iter()
-                .map(|device| (name.as_str(), device)),
-        );
+impl Metrics {
+    fn set(&mut self, name: &'static str, help: &str, labels: &Labels, value: u64) -> Result<()> {
+        let (names, values): (Vec<&str>, Vec<&str>) = labels.iter().copied().unzip();
+        if !self.gauges.contains_key(name) {
+            let gauge = GaugeVec::new(options(name, help), &names)?;
+            self.registry.register(Box::new(gauge.clone()))?;
+            self.gauges.insert(name, gauge);
+        }
+        self.gauges[name]
+            .with_label_values(&values)
+            .set(value as f64);
+        Ok(())
     }
 
-    for (name, help, figure) in DEVICE_GAUGES {
-        let gauge = gauge(name, help, &["group", "device"])?;
-        for (group, device) in &devices {
-            gauge
-                .with_label_values(&[*group, &device.uuid])
-                .set(figure(device) as f64);
+    fn count_refusals(&mut self, labels: &Labels, count: u64) -> Result<()> {
+        let (names, values): (Vec<&str>, Vec<&str>) = labels.iter().copied().unzip();
+        if self.refusals.is_none() {
+            let help = "Requests refused by vramcap or the driver, recovered or not.";
+            let counter = IntCounterVec::new(options("refusals_total", help), &names)?;
+            self.registry.register(Box::new(counter.clone()))?;
+            self.refusals = Some(counter);
         }
+        self.refusals
+            .iter()
+            .for_each(|it| it.with_label_values(&values).inc_by(count));
+        Ok(())
     }
-    let info = gauge(
-        "device_info",
-        "The index and name that nvidia-smi shows for the device.",
-        &["group", "device", "index", "name"],
-    )?;
-    let by_kind = gauge(
-        "used_by_kind_bytes",
-        "Device memory that the group holds, by kind.",
-        &["group", "device", "kind"],
-    )?;
-    let refusals = IntCounterVec::new(
-        options(
-            "refusals_total",
-            "Requests refused by vramcap or the driver, recovered or not.",
-        ),
-        &["group", "device"],
-    )?;
-    registry.register(Box::new(refusals.clone()))?;
-    for (group, device) in devices {
-        let (uuid, index) = (device.uuid.as_str(), device.index.to_string());
-        info.with_label_values(&[group, uuid, &index, &device.name])
-            .set(1.0);
-        refusals
-            .with_label_values(&[group, uuid])
-            .inc_by(device.refusals);
+
+    fn set_health(&mut self, labels: &Labels, is_healthy: bool) -> Result<()> {
+        self.set(
+            "healthy",
+            "1 if /healthz passes the group.",
+            labels,
+            is_healthy.into(),
+        )
+    }
+
+    fn add_group(&mut self, found: &Checkup, labels: &Labels) -> Result<()> {
+        let group = &found.group;
+        self.set_health(labels, found.complaint.is_none())?;
+        self.set(
+            "members",
+            "Living processes in the group.",
+            labels,
+            group.members.len() as u64,
+        )?;
+        self.set(
+            "waiting",
+            "Jobs that wait for a reserve.",
+            labels,
+            group.waiting.len() as u64,
+        )?;
+        let help = "Seconds of the health window that have an unrecovered refusal.";
+        self.set(
+            "unrecovered_refusal_seconds",
+            help,
+            labels,
+            found.unrecovered_seconds as u64,
+        )?;
+        for device in &group.devices {
+            self.add_device(
+                group,
+                device,
+                &[labels, &[("device", &device.uuid)]].concat(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn add_device(&mut self, group: &Group, device: &Snapshot, labels: &Labels) -> Result<()> {
+        for (name, help, figure) in DEVICE_GAUGES {
+            self.set(name, help, labels, figure(device))?;
+        }
+        self.count_refusals(labels, device.refusals)?;
+        let index = device.index.to_string();
+        let info = [labels, &[("index", &index), ("name", &device.name)]].concat();
+        self.set(
+            "device_info",
+            "The index and name that nvidia-smi shows for the device.",
+            &info,
+            1,
+        )?;
         for kind in Kind::ALL.map(Kind::name) {
             let bytes = device.used_by_kind.get(kind).copied().unwrap_or(0);
-            by_kind
-                .with_label_values(&[group, uuid, kind])
-                .set(bytes as f64);
+            let help = "Device memory that the group holds, by kind.";
+            self.set(
+                "used_by_kind_bytes",
+                help,
+                &[labels, &[("kind", kind)]].concat(),
+                bytes,
+            )?;
+        }
+        for (label, bytes) in by_label(group, device) {
+            let help = "Device memory that the members with this label hold.";
+            self.set(
+                "member_used_bytes",
+                help,
+                &[labels, &[("label", label)]].concat(),
+                bytes,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// The members come largest first, so those keep their own labels.
+fn by_label<'a>(group: &'a Group, device: &Snapshot) -> BTreeMap<&'a str, u64> {
+    let mut sums = BTreeMap::<&str, u64>::new();
+    for member in &group.members {
+        if let Some(holding) = member.devices.iter().find(|it| it.uuid == device.uuid) {
+            let has_room = sums.len() < MOST_LABELS || sums.contains_key(&*member.label);
+            let sum = sums
+                .entry(if has_room {
+                    &member.label
+                } else {
+                    OTHER_LABELS
+                })
+                .or_default();
+            *sum = sum.saturating_add(holding.used);
         }
     }
-    TextEncoder::new().encode_to_string(&registry.gather())
+    sums
+}
+
+/// A group that could not be read has only `vramcap_healthy`, at 0.
+pub fn render(listing: &Listing, with_user: bool) -> Result<String> {
+    let mut metrics = Metrics::default();
+    let version = [("version", env!("CARGO_PKG_VERSION"))];
+    metrics.set("build_info", "The version of vramcap.", &version, 1)?;
+    let count = if with_user { 2 } else { 1 };
+    for found in &listing.groups {
+        let labels = [("group", &*found.group.name), ("user", &*found.group.user)];
+        metrics.add_group(found, &labels[..count])?;
+    }
+    for unreadable in &listing.unreadable {
+        let labels = [("group", &*unreadable.name), ("user", &*unreadable.user)];
+        metrics.set_health(&labels[..count], false)?;
+    }
+    TextEncoder::new().encode_to_string(&metrics.registry.gather())
 }

@@ -1,18 +1,19 @@
 //! What `top` draws. Colour only ever repeats what the text and the shapes say.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{LineGauge, RenderDirection, Sparkline, Widget};
+use vramcap_core::per_device::Identity;
 use vramcap_core::size::Human;
 use vramcap_core::snapshot::Snapshot;
 use vramcap_core::text::printable;
 
 use super::health::Checkup;
+use super::listing::Listing;
 use super::snapshot::Group;
 use super::table;
 
@@ -24,11 +25,18 @@ const FIGURES_WIDTH: u16 = 30;
 /// A group's name and start, and a device's UUID.
 type SeriesKey = (String, u64, String);
 
+/// A card, and what is really in use on it.
+pub type CardUse = (Identity, u64);
+
 pub struct Screen {
     colour: bool,
+    with_users: bool,
     /// What to say when there are no groups.
     placeholder: String,
-    groups: Vec<io::Result<Checkup>>,
+    cards: Vec<CardUse>,
+    listing: Listing,
+    /// Why nothing could be read.
+    error: Option<String>,
     /// Each device's use at every update, the latest first.
     history: BTreeMap<SeriesKey, VecDeque<u64>>,
     first_row: usize,
@@ -50,19 +58,28 @@ fn series_key(group: &Group, device: &Snapshot) -> SeriesKey {
 }
 
 impl Screen {
-    pub fn new(colour: bool, placeholder: String) -> Self {
+    pub fn new(colour: bool, with_users: bool, placeholder: String) -> Self {
         Self {
             colour,
             placeholder,
-            groups: Vec::new(),
+            with_users,
+            cards: Vec::new(),
+            listing: Listing::default(),
+            error: None,
             history: BTreeMap::new(),
             first_row: 0,
         }
     }
 
-    pub fn update(&mut self, groups: Vec<io::Result<Checkup>>) {
+    pub fn update_cards(&mut self, cards: Vec<CardUse>) {
+        self.cards = cards;
+    }
+
+    pub fn update(&mut self, listing: anyhow::Result<Listing>) {
+        self.error = listing.as_ref().err().map(ToString::to_string);
+        let listing = listing.unwrap_or_default();
         let mut earlier = std::mem::take(&mut self.history);
-        for Checkup { group, .. } in groups.iter().flatten() {
+        for Checkup { group, .. } in &listing.groups {
             for device in &group.devices {
                 let key = series_key(group, device);
                 let mut samples = earlier.remove(&key).unwrap_or_default();
@@ -71,7 +88,7 @@ impl Screen {
                 self.history.insert(key, samples);
             }
         }
-        self.groups = groups;
+        self.listing = listing;
     }
 
     pub fn scroll(&mut self, rows: isize) {
@@ -102,24 +119,25 @@ impl Screen {
             let lines = wrapped(&printable(message), width).into_iter();
             lines.map(move |line| text(line, self.tint(Color::Red).bold()))
         };
-        let mut rows = Vec::new();
-        if self.groups.is_empty() {
+        let cards = self
+            .cards
+            .iter()
+            .flat_map(|card| wrapped(&self.card_line(card), width));
+        let mut rows: Vec<Row> = cards.map(|line| text(line, Style::new())).collect();
+        let errors = self.listing.unreadable.iter().map(|it| &it.error);
+        let errors: Vec<&String> = errors.chain(&self.error).collect();
+        rows.extend(errors.iter().flat_map(|error| alarm(error)));
+        if self.listing.groups.is_empty() && errors.is_empty() {
             rows.push(text(self.placeholder.clone(), Style::new()));
         }
-        for checkup in &self.groups {
+        for Checkup {
+            group, complaint, ..
+        } in &self.listing.groups
+        {
             if !rows.is_empty() {
                 rows.push(Row::Text(Line::default()));
             }
-            let Checkup {
-                group, complaint, ..
-            } = match checkup {
-                Ok(found) => found,
-                Err(error) => {
-                    rows.extend(alarm(&error.to_string()));
-                    continue;
-                }
-            };
-            let title = wrapped(&table::title(group), width).into_iter();
+            let title = wrapped(&table::title(group, self.with_users), width).into_iter();
             rows.extend(title.map(|line| text(line, Style::new().bold())));
             if let Some(reason) = complaint {
                 rows.extend(alarm(&format!("unhealthy: {reason}")));
@@ -139,9 +157,31 @@ impl Screen {
                     .next()
                     .map(|heading| text(heading, Style::new().bold())),
             );
-            rows.extend(members.map(|line| text(line, Style::new())));
+            let lines = members.chain(table::waiting(group));
+            rows.extend(lines.map(|line| text(line, Style::new())));
         }
         rows
+    }
+
+    /// `Card 0: 9 GiB of 12 GiB in use: alice 6 GiB, bob 2 GiB, outside vramcap 1 GiB`.
+    fn card_line(&self, (card, used): &CardUse) -> String {
+        let (mut shares, mut outside) = (String::new(), *used);
+        for user in &self.listing.users {
+            if let Some(bytes) = user.used.get(&card.uuid).filter(|it| **it > 0) {
+                shares += &format!("{} {}, ", user.name, Human(*bytes));
+                outside = outside.saturating_sub(*bytes);
+            }
+        }
+        let rest = if self.with_users {
+            "outside vramcap"
+        } else {
+            "other users or outside vramcap"
+        };
+        let [used, total, outside] = [*used, card.real_total, outside].map(Human);
+        printable(&format!(
+            "Card {}: {used} of {total} in use: {shares}{rest} {outside}",
+            card.index
+        ))
     }
 
     fn draw_row(&self, row: Row<'_>, area: Rect, frame: &mut Frame<'_>) {
@@ -193,12 +233,16 @@ impl Screen {
 }
 
 fn details(device: &Snapshot) -> String {
+    let reserve = match device.reserve {
+        0 => String::new(),
+        bytes => format!("reserve {}, ", Human(bytes)),
+    };
     let largest = match device.largest_refused {
         0 => String::new(),
         bytes => format!(" (largest {})", Human(bytes)),
     };
     format!(
-        "{:indent$}refusals {}{largest}, spilled {}, {}",
+        "{:indent$}{reserve}refusals {}{largest}, spilled {}, {}",
         "",
         device.refusals,
         Human(device.spilled),

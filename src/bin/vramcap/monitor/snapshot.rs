@@ -3,34 +3,48 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use vramcap_core::ledger::{CardId, Ledger, MemberView};
 use vramcap_core::report::BytesByKind;
 use vramcap_core::snapshot::Snapshot;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
+    pub user: String,
     pub started_unix_ms: u64,
     pub age_ms: u64,
     pub settings: BTreeMap<String, String>,
     pub devices: Vec<Snapshot>,
     /// The largest first.
     pub members: Vec<Member>,
+    /// Its jobs that wait for a reserve.
+    pub waiting: Vec<Waiting>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
+pub struct Waiting {
+    /// That of its `vramcap run`.
+    pub pid: u32,
+    pub label: String,
+    pub reserve: u64,
+    /// In the user's queue, from 1.
+    pub position: usize,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Member {
     /// In the member's own PID namespace.
     pub pid: u32,
     pub name: String,
+    pub label: String,
     /// Over all devices.
     pub used: u64,
     /// Those on which it holds anything.
     pub devices: Vec<Holding>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Holding {
     pub uuid: String,
     pub index: u32,
@@ -58,6 +72,8 @@ impl Group {
             settings: budget.spelled(),
             devices,
             members,
+            user: String::new(),
+            waiting: Vec::new(),
         })
     }
 }
@@ -82,6 +98,7 @@ impl Member {
         Self {
             pid: member.pid(),
             name: member.name(),
+            label: member.label(),
             used: sizes.fold(0, u64::saturating_add),
             devices,
         }

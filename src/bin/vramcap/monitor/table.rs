@@ -3,18 +3,53 @@
 use std::fmt::Display;
 
 use vramcap_core::size::Human;
+use vramcap_core::snapshot::Snapshot;
 use vramcap_core::text::printable;
 
-use super::snapshot::{Group, Holding, Member};
+use super::snapshot::{Group, Holding, Member, Waiting};
 
 pub const NO_DEVICES: &str = "  no process has used a device yet";
 
 /// `triton: 3 members, up 2m 5s, limit 8GiB`.
-pub fn title(group: &Group) -> String {
+pub fn title(group: &Group, with_user: bool) -> String {
     let count = group.members.len();
     let plural = if count == 1 { "" } else { "s" };
     let (name, age, settings) = (&group.name, age(group.age_ms / 1000), settings(group));
-    format!("{name}: {count} member{plural}, up {age}, {settings}")
+    let user = if with_user {
+        format!(" ({})", group.user)
+    } else {
+        String::new()
+    };
+    printable(&format!(
+        "{name}{user}: {count} member{plural}, up {age}, {settings}"
+    ))
+}
+
+/// What each device is made to look like, and what is kept for the group there.
+pub fn shown(group: &Group) -> Vec<String> {
+    let line = |device: &Snapshot| {
+        let reserve = match device.reserve {
+            0 => String::new(),
+            bytes => format!(", and have a reserve of {}", Human(bytes)),
+        };
+        format!(
+            "  on device {} programs are shown {}{reserve}",
+            device.index,
+            Human(device.total)
+        )
+    };
+    group.devices.iter().map(line).collect()
+}
+
+pub fn waiting(group: &Group) -> Vec<String> {
+    let line = |job: &Waiting| {
+        let (label, reserve) = (shortened(&printable(&job.label), 20), Human(job.reserve));
+        format!(
+            "  {label} (pid {}) waits for {reserve}, number {} in the queue",
+            job.pid, job.position
+        )
+    };
+    group.waiting.iter().map(line).collect()
 }
 
 pub fn settings(group: &Group) -> String {
@@ -82,8 +117,8 @@ pub fn members(group: &Group) -> Vec<String> {
             &Human(holding.map_or(0, |holding| holding.used)),
             &Human(holding.map_or(0, |holding| holding.spilled)),
             &holding.map_or("-".into(), |holding| holding.index.to_string()),
-            &largest.map_or("-", |(kind, _)| kind),
-            &shortened(&printable(&member.name), 30),
+            &largest.map_or("-".into(), |(kind, _)| printable(kind)),
+            &shortened(&printable(&member.label), 30),
         ])
     };
     let mut lines = Vec::new();

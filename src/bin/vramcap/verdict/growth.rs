@@ -15,6 +15,8 @@ const SHORTEST_UNPROVEN_MS: u64 = 30_000;
 /// A pool that fills faster than this may leave too few samples to show its steps.
 const TOO_QUICK_TO_SEE_MS: u64 = 1000;
 
+const SHORTEST_RATE_MS: u64 = 500;
+
 pub struct Growth {
     /// The kind that grew most.
     pub kind: String,
@@ -58,6 +60,10 @@ impl Growth {
             format!("{} memory", self.kind)
         };
         let (bytes, rate) = (Human(self.bytes), Human(rate as u64));
+        // So short a time says nothing of a rate.
+        if self.over_ms < SHORTEST_RATE_MS {
+            return format!("{what} grew by {bytes} in many small requests");
+        }
         format!("{what} grew steadily, by {bytes} in {span} ({rate}/{unit})")
     }
 

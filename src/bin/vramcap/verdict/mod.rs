@@ -2,6 +2,7 @@
 //!
 //! A report's figures need not add up, so all arithmetic here saturates.
 
+mod evidence;
 mod growth;
 mod outcome;
 mod remedies;
@@ -9,20 +10,17 @@ mod shortage;
 pub mod text;
 
 use serde::Serialize;
+use vramcap_core::group;
 use vramcap_core::report::{Device, Exit, RefusalGroup, Report};
-use vramcap_core::size::MIB;
+use vramcap_core::settings::Key;
+use vramcap_core::size::Human;
 
+use evidence::Evidence;
 use growth::Growth;
+pub use outcome::may_have_given_up;
 pub use remedies::HEADROOM;
 use shortage::Shortage;
-use text::Span;
-
-/// Taking this much more after a refusal shows that the program got past it.
-const PROGRESS: u64 = 64 * MIB;
-/// A program that dies of a refusal may first flush a cache and ask again, but not this often.
-const HABIT: u64 = 4;
-/// A program that dies of a refusal has usually ended by then.
-const LONGEST_DEATH_MS: u64 = 30_000;
+use text::{Span, counted, ending};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,6 +37,10 @@ pub enum Cause {
     Filled,
     PinnedHost,
     Unknown,
+    UnknownSize,
+    Managed,
+    Reserved,
+    Unclear,
 }
 
 #[derive(Debug, Serialize)]
@@ -56,6 +58,8 @@ pub struct Verdict {
 pub struct Step {
     /// Flags to add to `vramcap run`; none where the step is not one of our settings.
     pub flags: Option<String>,
+    /// A `vramcap set` command, where the budget is a living group's.
+    pub command: Option<String>,
     pub text: String,
 }
 
@@ -63,6 +67,7 @@ impl Step {
     fn advice(text: impl Into<String>) -> Self {
         Self {
             flags: None,
+            command: None,
             text: text.into(),
         }
     }
@@ -70,14 +75,40 @@ impl Step {
     fn setting(flags: String, text: impl Into<String>) -> Self {
         Self {
             flags: Some(flags),
-            text: text.into(),
+            ..Self::advice(text)
+        }
+    }
+
+    fn on_condition(self, condition: &str) -> Self {
+        let is_a_setting = self.flags.is_some() || self.command.is_some();
+        let text = if is_a_setting {
+            format!("{condition}, {}", self.text)
+        } else {
+            self.text
+        };
+        Self { text, ..self }
+    }
+
+    /// A later member's flags cannot loosen a living group's limits.
+    fn aim_at(&mut self, group: &str) {
+        let is_the_groups = |flag: &str| Key::OF_GROUP.iter().any(|key| key.flag() == flag);
+        let flags = self.flags.iter().flat_map(|flags| flags.split(' '));
+        if flags
+            .filter_map(|word| word.strip_prefix("--"))
+            .all(is_the_groups)
+        {
+            let command = self
+                .flags
+                .take()
+                .map(|flags| format!("vramcap set {group} {flags}"));
+            self.command = command.or(self.command.take());
         }
     }
 }
 
 impl std::fmt::Display for Step {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.flags {
+        match self.flags.as_ref().or(self.command.as_ref()) {
             Some(flags) => write!(out, "Try `{flags}`: {}", self.text),
             None => out.write_str(&self.text),
         }
@@ -86,26 +117,60 @@ impl std::fmt::Display for Step {
 
 impl Verdict {
     pub fn of(report: &Report) -> Self {
+        let mut verdict = Self::judged(report);
+        // The name goes into a command, and a report may come from anywhere.
+        let group = report
+            .group
+            .as_deref()
+            .and_then(|name| group::check_name(name).ok());
+        if let Some(group) = group.filter(|_| report.group_lives_on) {
+            verdict.steps.iter_mut().for_each(|step| step.aim_at(group));
+        }
+        verdict
+    }
+
+    fn judged(report: &Report) -> Self {
         let Some((device, refusal)) = last_standing_refusal(report) else {
             return outcome::without_shortage(report);
         };
         let shortage = Shortage::new(report, device, refusal);
         let growth = Growth::leading_to(device, refusal);
-        let went_on = went_on(device, refusal) || is_a_habit(&shortage);
-        // Among several processes, the one that went on may not be the one that was refused.
-        let survived = succeeded(report) || (went_on && report.processes <= 1);
-        // A server outlives the requests that it fails, so there success proves nothing.
-        if survived && (growth.is_none() || went_on) {
+        let evidence = shortage.evidence(growth.is_some());
+        if evidence == Evidence::Harmless {
             return outcome::without_shortage(report);
         }
         let mut verdict = shortage.verdict(growth);
-        if survived {
-            let fact = "The command succeeded all the same, but some of its work may have failed.";
-            verdict.facts.push(fact.into());
-        } else if verdict.cause != Cause::Growth {
-            verdict.facts.extend(doubt(report, refusal, went_on));
+        if let Some(raise) = shortage.raise() {
+            let (times, limit) = (counted(device.refusals, "refusal"), Human(raise.limit));
+            verdict.facts.push(format!(
+                "After {times}, the limit was raised to {limit} at {}.",
+                Span(raise.at_ms)
+            ));
+        }
+        match report.exit {
+            _ if evidence == Evidence::Unclear => verdict.doubt(&shortage),
+            Some(Exit::Code(0)) => verdict.facts.push("The command succeeded all the same, but some of its work may have failed.".into()),
+            None if verdict.cause != Cause::Growth => verdict.facts.push("The program had not ended, or the report does not say how: it may have survived this.".into()),
+            _ => {}
         }
         verdict
+    }
+
+    /// Keeps the figures and the remedies, for a reader who can see what the program printed.
+    fn doubt(&mut self, shortage: &Shortage) {
+        let (index, since) = (shortage.device.index, Span(shortage.since_ms()));
+        self.cause = Cause::Unclear;
+        self.headline = match shortage.report.exit {
+            Some(exit) => format!(
+                "The command {} {since} after a refusal on GPU {index}; vramcap cannot tell whether that is why.",
+                ending(exit)
+            ),
+            None => format!(
+                "The program has gone on for {since} since a refusal on GPU {index}; vramcap cannot tell whether that did harm."
+            ),
+        };
+        let advice = "If its own output shows an out-of-memory error, what follows applies; if not, the refusal was routine.";
+        self.steps.insert(0, Step::advice(advice));
     }
 
     /// The few lines that follow a failed command.
@@ -133,36 +198,4 @@ fn last_standing_refusal(report: &Report) -> Option<(&Device, &RefusalGroup)> {
     refusals
         .filter(|(_, group)| group.recovered < group.count)
         .max_by_key(|(_, group)| group.last_ms)
-}
-
-fn went_on(device: &Device, refusal: &RefusalGroup) -> bool {
-    let progress = refusal.used.saturating_add(PROGRESS);
-    let peaked_later = device.peak_makeup.at_ms > refusal.last_ms && device.peak >= progress;
-    let mut samples = device.timeline.iter();
-    peaked_later || samples.any(|sample| sample.at_ms > refusal.last_ms && sample.used >= progress)
-}
-
-/// An autotuner's way: the same large request again and again, with other work between.
-fn is_a_habit(shortage: &Shortage) -> bool {
-    let (device, refusal) = (shortage.device, shortage.refusal);
-    refusal.count.saturating_sub(refusal.recovered) >= HABIT
-        && !shortage.is_piecemeal()
-        && device.peak_makeup.at_ms >= refusal.first_ms
-        && device.peak >= refusal.used.saturating_add(PROGRESS)
-}
-
-fn doubt(report: &Report, refusal: &RefusalGroup, went_on: bool) -> Option<String> {
-    let since_ms = report.duration_ms.saturating_sub(refusal.last_ms);
-    if report.exit.is_none() {
-        Some("The report does not say how the program ended: it may have survived this.".into())
-    } else if went_on {
-        Some("The job went on taking memory, so this may not be why it failed.".into())
-    } else if since_ms > LONGEST_DEATH_MS {
-        Some(format!(
-            "The job ran for {} more, so vramcap cannot tell whether this is why it failed.",
-            Span(since_ms)
-        ))
-    } else {
-        None
-    }
 }

@@ -1,10 +1,11 @@
 //! Verdicts on runs that no refusal stopped.
 
 use vramcap_core::report::{Device, Exit, Report};
-use vramcap_core::size::{Asked, Human};
+use vramcap_core::size::{Human, Size};
 
 use super::growth::Growth;
-use super::text::{asker, counted, ending};
+use super::remedies::LEAST_SPILL;
+use super::text::{asked, asker, counted, ending};
 use super::{Cause, Step, Verdict, succeeded};
 
 pub fn without_shortage(report: &Report) -> Verdict {
@@ -35,16 +36,19 @@ pub fn without_shortage(report: &Report) -> Verdict {
 
 fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
     let ending = ending(exit);
-    let capped = report.devices.iter().find(|device| device.capped);
-    let fact = match capped.filter(|_| verdict.cause == Cause::NoRefusal) {
-        Some(device) => format!(
-            "The command {ending}. It may have looked at the {} that it was shown, and given up \
-             without asking.",
-            Human(device.total)
+    let is_bounded = |device: &&Device| device.capped || is_nearly_used_up(device);
+    let shown = report.devices.iter().find(is_bounded);
+    let shown = shown.filter(|_| matches!(verdict.cause, Cause::NoRefusal | Cause::Spilled));
+    verdict.facts.push(match shown.map(|device| (device, Human(device.total))) {
+        Some((device, total)) if is_nearly_used_up(device) => format!(
+            "The command {ending}. It had nearly used up the {total} that it was shown, and had looked \
+             at what was free: this may be why, as some programs give up without asking."
+        ),
+        Some((_, total)) => format!(
+            "The command {ending}. It may have looked at the {total} that it was shown, and given up without asking."
         ),
         None => format!("The command {ending}, probably not for lack of GPU memory."),
-    };
-    verdict.facts.push(fact);
+    });
     let advice = Step::advice(if exit == Exit::Signal(libc::SIGKILL) {
         "If nobody killed it, the host may have run out of memory: see `dmesg`."
     } else {
@@ -54,6 +58,34 @@ fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
         verdict.steps.clear();
     }
     verdict.steps.insert(0, advice);
+    if let Some(device) = shown.filter(|it| it.last_free.is_some() && !report.show_spill) {
+        let spill = if device.spill == 0 {
+            format!("--spill {} ", Size::Bytes(LEAST_SPILL))
+        } else {
+            String::new()
+        };
+        verdict.steps.push(Step::setting(
+            format!("{spill}--show-spill"),
+            "if it gave up for lack of memory, and host memory can make up the difference, it is then shown that too.",
+        ));
+    }
+}
+
+fn is_nearly_used_up(device: &Device) -> bool {
+    let tenth = device.total / 10;
+    device
+        .last_free
+        .is_some_and(|free| free < tenth || device.peak > device.total - tenth)
+}
+
+/// Whether a failure with no refusal may still have been for lack of memory.
+pub fn may_have_given_up(report: &Report) -> bool {
+    let hides_spill =
+        |device: &Device| device.spill > 0 && !report.show_spill && device.last_free.is_some();
+    report
+        .devices
+        .iter()
+        .any(|device| is_nearly_used_up(device) || hides_spill(device))
 }
 
 fn no_cuda() -> Verdict {
@@ -93,7 +125,7 @@ fn routine(device: &Device) -> Verdict {
     if let Some(largest) = groups.iter().max_by_key(|group| group.size) {
         facts.push(format!(
             "The largest was for {}, asked {} by {}.",
-            Asked(largest.size),
+            asked(largest),
             counted(largest.count, "time"),
             asker(largest)
         ));

@@ -1,8 +1,10 @@
 //! The settings that would have covered a shortage. Each is offered only where it can work.
 
 use vramcap_core::budget::Budget;
+use vramcap_core::group;
 use vramcap_core::ledger::Kind;
-use vramcap_core::settings::Key;
+use vramcap_core::report::BudgetLevel;
+use vramcap_core::settings::{Key, SYSTEM_FILE};
 use vramcap_core::size::{GIB, Human, MIB, Size};
 
 use super::Step;
@@ -11,7 +13,7 @@ use super::shortage::Shortage;
 /// Leaves a desktop room to open a window, and the driver room to load a kernel.
 pub const HEADROOM: u64 = 256 * MIB;
 /// `spill` is only a bound, so a generous one costs nothing, and the next request may be larger.
-const LEAST_SPILL: u64 = 4 * GIB;
+pub const LEAST_SPILL: u64 = 4 * GIB;
 /// Pools, and cards with no host VMM, move a block whole. That is allowed for up to this size.
 const LARGEST_WHOLE_BLOCK: u64 = 8 * GIB;
 const POOL_CHUNK: u64 = 32 * MIB;
@@ -51,27 +53,51 @@ impl Shortage<'_> {
         if self.need > self.card_room || self.room >= self.card_room {
             return None;
         }
-        if self.refusal.limit < self.device.limit {
-            return Some(Step::advice(format!(
-                "That process had a limit of {} to itself, below its group's {}: raise it where \
-                 it was set (a nested `vramcap run`, VRAMCAP_LIMIT or the C API).",
-                Human(self.refusal.limit),
-                Human(self.device.limit)
-            )));
-        }
+        let hit = self.refusal.budget.as_ref();
+        let is_own =
+            hit.is_none() && self.refusal.limit < self.device.limit && self.raise().is_none();
+        let level = hit.map_or(
+            if is_own {
+                BudgetLevel::Process
+            } else {
+                BudgetLevel::Group
+            },
+            |it| it.level,
+        );
+        let limit = Human(hit.map_or(self.refusal.limit, |hit| hit.limit));
+        let name = hit.map_or("", |hit| &hit.name);
+        // A refusal shows only the need so far, so a limit that just covers it would fail again.
+        let siblings = hit.map_or(0, |hit| hit.used.saturating_sub(self.refusal.used));
         let most = round_down(self.card_room).max(round_up(self.need, MIB));
-        let (flags, reach) = if self.is_piecemeal() {
-            let limit = self.flag(Key::Limit, most);
-            let flags = [limit].into_iter().chain(self.spill_flag());
-            let reach = "its whole need is unknown, so this is all that there is room for";
-            (flags.collect::<Vec<_>>().join(" "), reach)
-        } else {
-            let wanted = self.need.saturating_add(self.need / 10);
-            let limit = round_up(wanted, step_for(wanted)).min(most);
-            (self.flag(Key::Limit, limit), "this covers the request")
-        };
-        let text = format!("{reach}; `vramcap fit` finds the least that will do.");
-        Some(Step::setting(flags, text))
+        let flags = self.flag(Key::Limit, most.saturating_add(siblings));
+        let text = "this is all that there is room for, which will do provided that its whole need fits \
+                    the card; `vramcap fit` finds the least.";
+        Some(match level {
+            BudgetLevel::Process => Step::advice(format!(
+                "That process had a limit of {limit} to itself, below its group's: raise it where it \
+                 was set (a nested `vramcap run`, VRAMCAP_LIMIT or the C API)."
+            )),
+            BudgetLevel::User => Step::advice(format!(
+                "All programs of user {name} share {limit}: end one of them, or ask for more in {SYSTEM_FILE}."
+            )),
+            BudgetLevel::Parent => {
+                let mut step = Step::setting(flags, text);
+                step.aim_at(group::check_name(name).ok()?);
+                step
+            }
+            BudgetLevel::Group | BudgetLevel::Reserves => Step::setting(flags, text),
+        })
+    }
+
+    pub fn own_reserve(&self) -> Step {
+        let flags = format!(
+            "--reserve {} --queue",
+            Size::Bytes(round_up(self.need, step_for(self.need)))
+        );
+        Step::setting(
+            flags,
+            "it then waits until that much is its own, which will do if it asks for no more.",
+        )
     }
 
     /// A lower total that hides at least `slack` more, and how much it does hide.
@@ -129,8 +155,8 @@ impl Shortage<'_> {
         }
         Some(Step::setting(
             self.spill_flag()?,
-            "the overflow goes to host memory, which is slower; `vramcap doctor` tells whether \
-             that works here.",
+            "the overflow goes to host memory, which is slower. That will do provided that the whole \
+             overflow is within this, and that the driver offers that much: `vramcap doctor` tells.",
         ))
     }
 
@@ -152,7 +178,8 @@ impl Shortage<'_> {
 
     fn spill_flag(&self) -> Option<String> {
         let least = self.least_spill();
-        if !self.is_within_reach_of_spill() || self.device.spill >= least {
+        let is_possible = self.refusal.can_spill != Some(false);
+        if !is_possible || !self.is_within_reach_of_spill() || self.device.spill >= least {
             return None;
         }
         let whole = self.device.spilled_peak.saturating_add(self.whole_block());
@@ -173,6 +200,8 @@ impl Shortage<'_> {
         let (bound, least) = (Human(self.device.spill), Human(self.least_spill()));
         Some(if self.device.spill == 0 {
             return None;
+        } else if self.refusal.can_spill == Some(false) {
+            "The driver offers no host memory that can stand in for this kind of request.".into()
         } else if self.is_under_spill_min() {
             "The request was below spill_min, so it was not spilled.".into()
         } else if self.device.spill < self.least_spill() {

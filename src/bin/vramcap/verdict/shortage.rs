@@ -1,11 +1,12 @@
 //! The refusal that stopped a run: how much was missing, and why.
 
 use vramcap_core::ledger::Kind;
-use vramcap_core::report::{Device, RefusalGroup, Refuser, Report};
-use vramcap_core::size::{Asked, GIB, Human, MIB};
+use vramcap_core::report::{BudgetHit, BudgetLevel, Device, RefusalGroup, Refuser, Report};
+use vramcap_core::settings::Key;
+use vramcap_core::size::{GIB, Human, MIB};
 
 use super::growth::Growth;
-use super::text::{OUT_OF_MEMORY, asker, refuser};
+use super::text::{OUT_OF_MEMORY, asked, asker, holder, refuser};
 use super::{Cause, Step, Verdict};
 
 const PAGE: u64 = 2 * MIB;
@@ -39,13 +40,20 @@ impl<'a> Shortage<'a> {
         let withheld = others.saturating_add(device.headroom);
         let card_room = device.real_total.saturating_sub(withheld);
         let cost = refusal.size.checked_next_multiple_of(PAGE);
+        // A budget that it shares leaves it what the others there do not hold.
+        let in_budget = refusal.budget.as_ref().map(|hit| {
+            refusal
+                .used
+                .saturating_add(hit.limit)
+                .saturating_sub(hit.used)
+        });
         Self {
             report,
             device,
             refusal,
             others,
             card_room,
-            room: card_room.min(refusal.limit),
+            room: card_room.min(in_budget.unwrap_or(refusal.limit)),
             need: refusal.used.saturating_add(cost.unwrap_or(u64::MAX)),
         }
     }
@@ -62,21 +70,34 @@ impl<'a> Shortage<'a> {
     pub fn verdict(&self, growth: Option<Growth>) -> Verdict {
         let (cause, reason, steps) = match growth {
             _ if self.refusal.by == Refuser::PinnedHost => return self.pinned_host(),
-            _ if self.refusal.size == 0 => return self.failed_load(),
+            _ if self.refusal.size == 0 && self.refusal.by == Refuser::Driver => {
+                return self.failed_load();
+            }
             _ if self.had_room() => return self.unexplained(),
+            _ if self.is_of_kind(Kind::Managed) && self.refusal.by == Refuser::Vramcap => {
+                self.managed()
+            }
             _ if self.is_too_large() => self.too_large(),
+            _ if self.hit(BudgetLevel::Reserves).is_some() => self.reserved(),
             Some(growth) => self.grew(&growth),
             None if self.others_are_to_blame() => self.crowded_out(),
             None if self.had_filled_what_it_saw() => self.filled(),
+            None if self.refusal.at_least => self.unknown_size(),
             None => self.missed(),
         };
         let mut facts = vec![format!(
-            "{} with {} in use, and fell {} short; {} refused.",
+            "{} with {} in use, and fell {}{} short; {} refused.",
             self.request(),
             Human(self.refusal.used),
+            if self.refusal.at_least || self.refusal.size == 0 {
+                "at least "
+            } else {
+                ""
+            },
             Human(self.shortfall()),
             refuser(self.refusal)
         )];
+        facts.extend(self.budget().into_iter().chain(self.grower()));
         if cause != Cause::Others && self.others >= NOISE && self.need > self.card_room {
             facts.push(format!("Other programs held {}.", Human(self.others)));
         }
@@ -110,8 +131,49 @@ impl<'a> Shortage<'a> {
             "{}{} asked for {}",
             asker(self.refusal),
             phase.map_or(String::new(), |name| format!(", in phase \"{name}\",")),
-            Asked(self.refusal.size)
+            asked(self.refusal)
         )
+    }
+
+    fn is_of_kind(&self, kind: Kind) -> bool {
+        self.refusal.kind.as_deref() == Some(kind.name())
+    }
+
+    fn hit(&self, level: BudgetLevel) -> Option<&BudgetHit> {
+        self.refusal
+            .budget
+            .as_ref()
+            .filter(|hit| hit.level == level)
+    }
+
+    /// Names a budget that is not the job's own.
+    fn budget(&self) -> Option<String> {
+        let parent = self.hit(BudgetLevel::Parent).map(|hit| ("group", hit));
+        let (what, hit) = parent.or(self.hit(BudgetLevel::User).map(|hit| ("user", hit)))?;
+        Some(format!(
+            "The budget of {what} {} was hit: {} of {} in use.",
+            hit.name,
+            Human(hit.used),
+            Human(hit.limit)
+        ))
+    }
+
+    fn grower(&self) -> Option<String> {
+        let grower = self
+            .refusal
+            .grower
+            .as_ref()
+            .filter(|_| self.report.processes > 1)?;
+        Some(format!(
+            "{} had grown the most before that, by {}.",
+            holder(grower),
+            Human(grower.bytes)
+        ))
+    }
+
+    /// Whether it had asked what is free. Reports from before that was recorded have no labels.
+    fn may_size_itself(&self) -> bool {
+        self.device.first_look_ms.is_some() || self.refusal.label.is_none()
     }
 
     fn overhead(&self) -> u64 {
@@ -144,6 +206,7 @@ impl<'a> Shortage<'a> {
         let virtual_memory = self.refusal.used_by_kind.get(Kind::Vmm.name());
         let is_growing_a_buffer = virtual_memory > Some(&(used / 2)) && size <= NOISE;
         used >= self.shown() / 5 * 4
+            && !self.refusal.at_least
             && self.overhead() <= used / 2
             && size <= used / 4
             && !is_growing_a_buffer
@@ -169,7 +232,9 @@ impl<'a> Shortage<'a> {
 
     fn grew(&self, growth: &Growth) -> (Cause, String, Vec<Step>) {
         let took_a_share = self.refusal.used.saturating_sub(growth.bytes) >= self.shown() / 2;
-        let slack = self.advertise(growth.bytes).filter(|_| took_a_share);
+        let slack = self
+            .advertise(growth.bytes)
+            .filter(|_| took_a_share && self.may_size_itself());
         let mut steps = Vec::from_iter(slack.map(|(flags, slack)| {
             let text = format!(
                 "if its cache is sized from free memory, this leaves {} more to grow into.",
@@ -178,7 +243,8 @@ impl<'a> Shortage<'a> {
             Step::setting(flags, text)
         }));
         if steps.is_empty() {
-            steps.extend(self.higher_limit().or_else(|| self.spill()));
+            let more = self.higher_limit().or_else(|| self.spill());
+            steps.extend(more.map(|step| step.on_condition("if it levels off")));
         }
         steps.push(Step::advice(
             "If it never levels off it is a leak, which outgrows any setting: run it with \
@@ -218,21 +284,23 @@ impl<'a> Shortage<'a> {
             Step::setting(flags, text)
         });
         let fixed = self.higher_limit().or_else(|| self.spill());
-        let fixed = fixed.map_or(Step::advice(NEED_LESS), |step| Step {
-            text: format!("if its size is fixed, {}", step.text),
-            ..step
+        let fixed = fixed.map_or(Step::advice(NEED_LESS), |it| {
+            it.on_condition("if its size is fixed")
         });
-        let steps = slack.into_iter().chain([fixed]).collect();
+        let mut steps: Vec<Step> = slack.into_iter().chain([fixed]).collect();
+        let had_slack = self.report.settings.contains_key(Key::Advertise.name());
+        if !self.may_size_itself() {
+            // It never asked what is free, and with slack already it did not follow the total.
+            steps.reverse();
+            steps.truncate(if had_slack { 1 } else { 2 });
+        }
         (Cause::Filled, reason, steps)
     }
 
     fn missed(&self) -> (Cause, String, Vec<Step>) {
         let mut steps: Vec<Step> = self.higher_limit().into_iter().collect();
         let fits_the_card = !steps.is_empty();
-        // There the higher limit comes with spill already.
-        if !(fits_the_card && self.is_piecemeal()) {
-            steps.extend(self.spill());
-        }
+        steps.extend(self.spill());
         let is_near = fits_the_card || self.is_within_reach_of_spill();
         if !fits_the_card {
             steps.push(Step::advice(NEED_LESS));
@@ -258,7 +326,47 @@ impl<'a> Shortage<'a> {
         (cause, reason, steps)
     }
 
-    /// No limit of ours refuses a load, and none can be spilled: only room on the card helps.
+    fn unknown_size(&self) -> (Cause, String, Vec<Step>) {
+        let reason = format!(
+            "one request, made in pieces, outgrew the {} that there was room for; its whole size is not seen",
+            Human(self.room.saturating_sub(self.refusal.used))
+        );
+        let steps = self.higher_limit().into_iter().chain(self.spill());
+        (
+            Cause::UnknownSize,
+            reason,
+            steps.chain([Step::advice(NEED_LESS)]).collect(),
+        )
+    }
+
+    fn managed(&self) -> (Cause, String, Vec<Step>) {
+        let reason = format!(
+            "managed memory counts in full, and it needs {} of {}",
+            Human(self.need),
+            Human(self.room)
+        );
+        let text = "it is then not counted, and the driver moves what does not fit to the host, if it can (WSL's cannot).";
+        let ignore = Step::setting("--managed ignore".into(), text);
+        (
+            Cause::Managed,
+            reason,
+            self.higher_limit().into_iter().chain([ignore]).collect(),
+        )
+    }
+
+    fn reserved(&self) -> (Cause, String, Vec<Step>) {
+        let reason = format!("other groups' reserves left it {}", Human(self.room));
+        (
+            Cause::Reserved,
+            reason,
+            [self.own_reserve()]
+                .into_iter()
+                .chain(self.spill())
+                .collect(),
+        )
+    }
+
+    /// A load cannot be spilled, so only room on the card helps.
     fn failed_load(&self) -> Verdict {
         let used = self.refusal.used;
         let free = (self.device.real_total).saturating_sub(used.saturating_add(self.others));

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use vramcap_core::report::{Exit, RefusalGroup, Refuser, UNKNOWN};
+use vramcap_core::report::{Exit, Holder, RefusalGroup, Refuser, UNKNOWN};
+use vramcap_core::size::Asked;
 
 pub const OUT_OF_MEMORY: u32 = 2;
 
@@ -48,14 +49,34 @@ pub fn ending(exit: Exit) -> String {
     }
 }
 
+pub fn holder(holder: &Holder) -> String {
+    let name = holder.label.as_ref().unwrap_or(&holder.name);
+    holder
+        .pid
+        .map_or(name.clone(), |pid| format!("{name} (pid {pid})"))
+}
+
+/// The process that was refused.
+pub fn member(refusal: &RefusalGroup) -> String {
+    format!(
+        "{} (pid {})",
+        refusal.label.as_ref().unwrap_or(&refusal.process),
+        refusal.pid
+    )
+}
+
 /// The library and the process, as far as they are known.
 pub fn asker(refusal: &RefusalGroup) -> String {
-    let process = format!("{} (pid {})", refusal.process, refusal.pid);
     if refusal.caller == UNKNOWN || refusal.caller == refusal.process {
-        process
+        member(refusal)
     } else {
-        format!("{} in {process}", refusal.caller)
+        format!("{} in {}", refusal.caller, member(refusal))
     }
+}
+
+pub fn asked(refusal: &RefusalGroup) -> String {
+    let least = if refusal.at_least { "at least " } else { "" };
+    format!("{least}{}", Asked(refusal.size))
 }
 
 pub fn refuser(refusal: &RefusalGroup) -> String {

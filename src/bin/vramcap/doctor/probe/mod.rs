@@ -34,9 +34,18 @@ pub const VARIABLE: &str = "VRAMCAP_DOCTOR_PROBE";
 #[command(no_binary_name = true)]
 pub enum Probe {
     Survey,
-    Context { device: i32 },
-    Route { route: Route },
-    Spill { kind: SpillKind, most: u64 },
+    /// A survey for each line of input.
+    Watch,
+    Context {
+        device: i32,
+    },
+    Route {
+        route: Route,
+    },
+    Spill {
+        kind: SpillKind,
+        most: u64,
+    },
 }
 
 impl Probe {
@@ -48,6 +57,10 @@ impl Probe {
     pub fn execute(self) -> Result<ExitCode> {
         match self {
             Self::Survey => answer(survey::take()),
+            Self::Watch => io::stdin().lines().try_fold(ExitCode::SUCCESS, |_, line| {
+                line?;
+                answer(survey::take())
+            }),
             Self::Context { device } => answer(hold_some_memory(device)),
             Self::Route { route } => answer(route.go_past_the_cap()),
             Self::Spill { kind, most } => answer(kind.largest(most)),

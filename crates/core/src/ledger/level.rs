@@ -1,0 +1,139 @@
+//! A member's share of one card, or of the host, in one ledger.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::layout::{HOST, Holding, library_key};
+use super::members::Seat;
+use super::protocol::{MAX_BYTES, Share};
+use super::{CardId, Kind, Ledger, NameId};
+
+pub(super) struct Level<'a> {
+    pub ledger: &'a Ledger,
+    seat: &'a Seat,
+    pub card: CardId,
+    /// The card's place among a member's holdings, or the host's.
+    index: usize,
+    pub holding: &'a Holding,
+    /// None at a root with no budget, where nobody needs a total.
+    share: Option<Share<'a, AtomicU64>>,
+}
+
+impl<'a> Level<'a> {
+    pub fn new((ledger, seat): (&'a Ledger, &'a Seat), card: CardId, is_host: bool) -> Self {
+        let index = if is_host { HOST } else { card.index() };
+        let holding = &ledger.state.slots[seat.index].holdings[index];
+        let share = Share {
+            total: &ledger.state.totals[index].0.0,
+            held: &holding.held.0,
+        };
+        Self {
+            ledger,
+            seat,
+            card,
+            index,
+            holding,
+            share: Some(share),
+        }
+    }
+
+    pub fn without_total(self) -> Self {
+        Self {
+            share: None,
+            ..self
+        }
+    }
+
+    pub fn sum(&self, figure: impl Fn(&Holding) -> u64) -> u64 {
+        self.ledger.sum(self.index, figure)
+    }
+
+    /// What all members hold, calls in flight included.
+    pub fn held_by_all(&self) -> u64 {
+        self.sum(|holding| holding.held.get())
+    }
+
+    /// Whether the members hold more than `most`. Adds them up only if the total says that they may.
+    pub fn is_above(&self, most: u64, before_adding: impl FnOnce()) -> bool {
+        let Some(share) = &self.share else {
+            return false;
+        };
+        share.cached_total() > most && {
+            before_adding();
+            self.recount();
+            self.held_by_all() > most
+        }
+    }
+
+    pub fn claim(&self, bytes: u64, ceiling: u64, own: u64) -> bool {
+        let Some(share) = &self.share else {
+            self.shift(bytes.min(MAX_BYTES) as i64);
+            return true;
+        };
+        share.reserve_quickly(bytes, ceiling, own)
+            || share.reserve_exactly(bytes, ceiling, own, || self.held_by_all())
+    }
+
+    /// Whatever the ceiling.
+    pub fn shift(&self, by: i64) {
+        match &self.share {
+            None => self.holding.held.shift(by),
+            Some(share) if by < 0 => share.release(by.unsigned_abs()),
+            Some(share) => share.force(by.unsigned_abs()),
+        }
+    }
+
+    fn recount(&self) {
+        if let Some(share) = &self.share
+            && !self.seat.recounting.swap(true, Acquire)
+        {
+            share.recount(self.seat.index as u16 + 1, || self.held_by_all());
+            self.seat.recounting.store(false, Release);
+        }
+    }
+
+    /// Puts bytes on record, or takes them off. `library` gives the name that this ledger knows.
+    pub fn record(&self, by: i64, kind: Kind, library: impl FnOnce() -> NameId) {
+        let (ledger, card) = (self.ledger, self.card);
+        if self.index == HOST {
+            let slot = &ledger.state.slots[self.seat.index];
+            slot.holdings[card.index()].spilled.shift(by);
+            ledger.sweep_if_due();
+            ledger.card(card).spilled_peak.raise(ledger.spilled(card));
+            return;
+        }
+        self.holding.kinds[kind as usize].shift(by);
+        if ledger.is_reporting() {
+            self.report(by, library());
+        }
+        // The cached total only hints at a peak: it also counts the dead, and calls in flight.
+        if by > 0
+            && self
+                .share
+                .as_ref()
+                .is_some_and(|it| it.cached_total() > ledger.recent_peak(card))
+        {
+            ledger.look_for_peak(card, self.seat);
+            if self
+                .share
+                .as_ref()
+                .is_some_and(|it| it.cached_total() > self.held_by_all())
+            {
+                self.recount();
+            }
+        }
+    }
+
+    fn report(&self, by: i64, library: NameId) {
+        self.ledger.follow(self.card);
+        self.ledger.raise_phase_peak(self.seat, self.card);
+        if library != NameId::UNKNOWN {
+            let key = library_key(self.card.index(), library.0);
+            // Entries are never given up, so that a library is counted either always or never.
+            let mut entries = self.ledger.state.slots[self.seat.index].libraries.iter();
+            if let Some([_, bytes]) = entries.find(|[entry, _]| entry.claim(key)) {
+                bytes.shift(by);
+            }
+        }
+    }
+}

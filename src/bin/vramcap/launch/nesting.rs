@@ -1,0 +1,61 @@
+//! Which group a run's process tree belongs to. Inside another run it is that one's, or one within
+//! it: any other would be a way out of its cap.
+
+use anyhow::Result;
+use vramcap_core::budget::Budget;
+use vramcap_core::group;
+use vramcap_core::join::{self, UNNAMED_PREFIX};
+use vramcap_core::ledger::Ledger;
+use vramcap_core::settings::{Key, Origin, Settings};
+
+/// Settles the group and its budget in `settings`. A run that stays in an enclosing one's group
+/// gets a ledger that watches its own tree.
+pub fn settle(settings: &mut Settings) -> Result<Option<Ledger>> {
+    let outer = (!settings.enclosing.is_empty())
+        .then(|| Settings::load(&[]))
+        .transpose()?;
+    let outer = outer.and_then(|outer| Some((outer.group.clone()?, outer)));
+    settings.origins.entry(Key::Group).or_insert(Origin::Flag);
+    let Some((name, outer)) = outer else {
+        let unique = group::unique_suffix();
+        let unnamed = format!("{UNNAMED_PREFIX}{}-{}", std::process::id(), &unique[..6]);
+        settings.group.get_or_insert(unnamed);
+        settings.enclosing.push(settings.budget.clone());
+        return Ok(None);
+    };
+    let inherited = |own: Budget, outer: &Budget| own.beyond(outer);
+    let own_budget = settings
+        .enclosing
+        .iter()
+        .fold(settings.budget.clone(), inherited);
+    let wanted = settings.group.clone().unwrap_or_default();
+    let can_make_groups = join::host(settings).is_none();
+    let is_in_place = settings.state_dir == outer.state_dir;
+    if can_make_groups && is_in_place && group::lineage(&wanted).skip(1).any(|it| it == name) {
+        let parents = std::mem::replace(&mut settings.enclosing[0], own_budget);
+        settings.from_run.parents.insert(name, parents.to_string());
+        if settings
+            .origins
+            .get(&Key::Reserve)
+            .is_some_and(|it| *it != Origin::Flag)
+            && settings.reserve == outer.reserve
+        {
+            settings.set(Key::Reserve, "none".as_ref(), Origin::Flag)?;
+        }
+        return Ok(None);
+    }
+    if wanted != name || !is_in_place {
+        crate::say(format_args!(
+            "a run inside another cannot leave its group: staying in group {name:?}; `--group {name}/NAME` makes one inside it"
+        ));
+    }
+    (settings.group, settings.state_dir) = (Some(name), outer.state_dir);
+    settings.enclosing.push(settings.budget.clone());
+    if !can_make_groups {
+        return Ok(None);
+    }
+    let tree = format!("{}{}", group::TREE_PREFIX, group::unique_suffix());
+    let (ledger, _) = group::join(&settings.state_dir, &tree, &own_budget)?;
+    settings.from_run.trees.push(tree);
+    Ok(Some(ledger))
+}

@@ -1,0 +1,246 @@
+//! Everything that can be seen of one user's groups, or as root of every user's.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+use vramcap_core::ledger::Ledger;
+use vramcap_core::settings::{Key, Policy, Settings};
+use vramcap_core::text::{abridged, printable};
+use vramcap_core::{group, join, os};
+
+use super::health::{Checkup, Rule};
+use super::snapshot::Waiting;
+use crate::users;
+
+const FORMAT_VERSION: u64 = 1;
+
+/// The format of `status --json`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Listing {
+    format_version: u64,
+    pub groups: Vec<Checkup>,
+    pub unreadable: Vec<Unreadable>,
+    pub users: Vec<User>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Unreadable {
+    /// Empty where none of the user's groups can be read.
+    pub name: String,
+    pub user: String,
+    pub error: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct User {
+    pub name: String,
+    /// What the machine's policy gives them.
+    pub settings: BTreeMap<String, String>,
+    /// What all of their processes hold, in a group or not, by the device's UUID.
+    pub used: BTreeMap<String, u64>,
+}
+
+impl Listing {
+    /// A line for each group, and whether all are healthy.
+    pub fn health(&self) -> (Vec<String>, bool) {
+        let unhealthy = |name: &str, reason: &str| format!("{name}: unhealthy: {reason}");
+        let examined = self.groups.iter().map(|found| match &found.complaint {
+            None => format!("{}: healthy", found.group.name),
+            Some(reason) => unhealthy(&found.group.name, reason),
+        });
+        let unreadable = self
+            .unreadable
+            .iter()
+            .map(|it| unhealthy(&it.name, &it.error));
+        let lines = examined
+            .chain(unreadable)
+            .map(|line| printable(&line))
+            .collect();
+        (
+            lines,
+            self.unreadable.is_empty() && self.groups.iter().all(|it| it.complaint.is_none()),
+        )
+    }
+}
+
+#[derive(Clone, clap::Args)]
+pub struct Whose {
+    /// Show every user's groups; this needs root
+    #[arg(long)]
+    pub all_users: bool,
+}
+
+pub struct Reader {
+    state_dir: PathBuf,
+    /// Otherwise each user has their own.
+    is_state_dir_given: bool,
+    pub all_users: bool,
+    rule: Rule,
+}
+
+impl Reader {
+    pub fn new(settings: Settings, all_users: bool, rule: Rule) -> Result<Self> {
+        if all_users {
+            users::require_root("--all-users")?;
+        }
+        Ok(Self {
+            is_state_dir_given: settings.origins.contains_key(&Key::StateDir),
+            state_dir: settings.state_dir,
+            all_users,
+            rule: rule.checked()?,
+        })
+    }
+
+    /// The group named `only`, or else every living one.
+    pub fn look(&self, only: Option<&str>) -> Result<Listing> {
+        let listing = if self.all_users {
+            self.of_everybody(only)
+        } else {
+            self.own(only)?
+        };
+        Ok(Listing {
+            format_version: FORMAT_VERSION,
+            ..listing
+        })
+    }
+
+    pub fn nothing_found(&self) -> String {
+        match self.all_users && !self.is_state_dir_given {
+            true => "no user has a group".into(),
+            false => printable(&format!("no groups in {}", self.state_dir.display())),
+        }
+    }
+
+    fn own(&self, only: Option<&str>) -> io::Result<Listing> {
+        let (user, policy) = (
+            os::user_name(os::user_id()),
+            Policy::load().unwrap_or_default(),
+        );
+        let root = group::open(&join::root_dir(&self.state_dir, &policy), group::ROOT)
+            .ok()
+            .flatten();
+        let waiters = root.iter().flat_map(Ledger::waiters).collect::<Vec<_>>();
+        let examine = |ledger: Ledger| {
+            let mut found = self.rule.examine(&ledger)?;
+            let own = waiters
+                .iter()
+                .zip(1..)
+                .filter(|(it, _)| it.group == ledger.id());
+            let waiting = own.map(|(it, position)| Waiting {
+                pid: it.pid,
+                label: it.label.clone(),
+                reserve: it.reserve,
+                position,
+            });
+            (found.group.user, found.group.waiting) = (user.clone(), waiting.collect());
+            io::Result::Ok(found)
+        };
+        let mut listing = Listing::default();
+        for (name, ledger) in super::open_each(&self.state_dir, only)? {
+            match ledger.and_then(examine) {
+                Ok(found) => listing.groups.push(found),
+                Err(error) => listing.unreadable.push(Unreadable {
+                    name,
+                    user: user.clone(),
+                    error: error.to_string(),
+                }),
+            }
+        }
+        let held = |root: &Ledger| {
+            root.cards()
+                .into_iter()
+                .map(|it| (root.identity(it).uuid, root.held(it)))
+                .collect()
+        };
+        listing.users.push(User {
+            name: user,
+            settings: policy.budget.spelled(),
+            used: root.as_ref().map(held).unwrap_or_default(),
+        });
+        Ok(listing)
+    }
+
+    fn of_everybody(&self, only: Option<&str>) -> Listing {
+        let everybody = users::with_state(self.is_state_dir_given.then_some(&self.state_dir));
+        let answers: Vec<_> = std::thread::scope(|scope| {
+            let start = |user| (user, scope.spawn(move || self.of_user(user)));
+            let readers: Vec<_> = everybody.into_iter().map(start).collect();
+            readers
+                .into_iter()
+                .map(|(user, reader)| (user, reader.join()))
+                .collect()
+        });
+        let mut all = Listing::default();
+        for (id, answer) in answers {
+            // Who it is, is not for the answer to say.
+            let user = os::user_name(id);
+            let mut own = answer
+                .unwrap_or_else(|_| Err(anyhow!("internal error")))
+                .unwrap_or_else(|error| {
+                    let (name, user, error) = (
+                        String::new(),
+                        String::new(),
+                        format!("user {user}: {error:#}"),
+                    );
+                    let unreadable = vec![Unreadable { name, user, error }];
+                    Listing {
+                        unreadable,
+                        ..<_>::default()
+                    }
+                });
+            own.users.truncate(1);
+            let groups = own.groups.iter_mut().map(|it| &mut it.group.user);
+            let unreadable = own.unreadable.iter_mut().map(|it| &mut it.user);
+            let names = groups
+                .chain(unreadable)
+                .chain(own.users.iter_mut().map(|it| &mut it.name));
+            names.for_each(|name| name.clone_from(&user));
+            all.groups.append(&mut own.groups);
+            all.unreadable.append(&mut own.unreadable);
+            all.users.append(&mut own.users);
+        }
+        if let Some(only) = only {
+            all.groups.retain(|it| it.group.name == only);
+            all.unreadable.retain(|it| it.name == only);
+            if all.groups.is_empty() && all.unreadable.is_empty() {
+                let (name, user, error) = (
+                    only.into(),
+                    String::new(),
+                    format!("no such group: {only:?}"),
+                );
+                all.unreadable.push(Unreadable { name, user, error });
+            }
+        }
+        all
+    }
+
+    fn of_user(&self, user: u32) -> Result<Listing> {
+        let mut arguments = [vec!["status".into(), "--json".into()], self.rule.flags()].concat();
+        arguments.extend(self.state_dir_flag());
+        let answer = users::run_as(user, &arguments)?;
+        let mut listing: Listing = serde_json::from_str(&answer.stdout)
+            .ok()
+            .with_context(|| abridged(answer.stderr.trim()))?;
+        // In a shared folder, the rest are other users', which their own readers list.
+        let is_theirs = |name: &str| {
+            let folder = group::folder(&self.state_dir, name).symlink_metadata();
+            !self.is_state_dir_given || folder.is_ok_and(|it| it.uid() == user)
+        };
+        listing
+            .unreadable
+            .retain(|it| group::check_name(&it.name).is_ok_and(is_theirs));
+        Ok(listing)
+    }
+
+    fn state_dir_flag(&self) -> Vec<OsString> {
+        let flag = ["--state-dir".into(), self.state_dir.clone().into()];
+        flag.into_iter()
+            .filter(|_| self.is_state_dir_given)
+            .collect()
+    }
+}
