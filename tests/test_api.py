@@ -164,6 +164,16 @@ def test_a_limit_binds_one_member_from_before_cuda_starts(bench):
     program.alloc(GIB)
 
 
+def test_a_limit_with_no_with_warns_and_a_decorator_does_not(bench):
+    program = with_module(bench.capped(limit="4GiB"))
+    program.python(
+        "result = vramcap.limit('1GiB')(lambda: vramcap.stats().limit)() == 1 << 30 or 1 / 0"
+    )
+    assert program.stderr() == ""
+    program.python("vramcap.limit('1GiB')")
+    assert "RuntimeWarning: this limit never applied" in program.stderr()
+
+
 def test_an_exception_lifts_the_limit(bench):
     program = with_module(bench.capped(limit="4GiB"))
     assert "ZeroDivisionError" in raised(program, "with vramcap.limit('1GiB'): 1 / 0")

@@ -10,7 +10,7 @@ from bench.rows import Target, all_rows
 from support import ROOT
 from support.compile import compile_library
 
-OURS = ["vramcap", "in a group", "with a report"]
+OURS = ["vramcap", "in a group", "three levels", "with a report"]
 
 
 def run_bench(*arguments):

@@ -38,7 +38,9 @@ def test_the_cap_holds_on_every_route(bench, wsl):
 
 def test_a_route_that_escapes_is_a_problem(bench):
     # An earlier preload that answers for the driver itself takes linked callers past vramcap.
-    found = doctor(bench, LD_PRELOAD=bench.card_libraries / "libcuda.so.1")
+    disguised = bench.folder / "libother.so"
+    disguised.symlink_to(bench.card_libraries / "libcuda.so.1")
+    found = doctor(bench, LD_PRELOAD=disguised)
     assert routes(found)["linked"] == "escapes"
     assert any("linked to the driver" in problem for problem in found["problems"])
 

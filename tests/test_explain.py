@@ -65,7 +65,7 @@ def test_spill_is_not_suggested_again_where_it_did_not_work(bench):
     bench.configure(**WSL_CARD, sim_wsl=1)
     flags = ["--headroom", "256MiB", "--spill", "4GiB"]
     printed = fails(bench, [REPLAY, "wsl-build", "--fixed"], "near_miss", *flags)
-    assert "could not be spilled" in printed and "weight streaming" in printed
+    assert "offers no host memory" in printed and "weight streaming" in printed
     assert suggestions(printed) == []
 
 
@@ -76,11 +76,11 @@ def test_a_context_that_does_not_fit_blames_the_programs_that_hold_the_card(benc
     assert "a context or module" in bench.vramcap("explain", "report.json").stdout
 
 
-def test_a_program_that_leaves_no_room_for_its_own_context_is_given_headroom(bench):
+def test_a_program_that_leaves_no_room_for_its_own_context_is_given_slack(bench):
     bench.configure(sim_context="400MiB")
     command = job("share=99", "context")
     printed = fails(bench, command, "filled")
-    assert each_suggestion_works(bench, command, printed) == ["--headroom"]
+    assert each_suggestion_works(bench, command, printed) == ["--advertise"]
 
 
 def test_tactics_are_routine(bench):
@@ -100,12 +100,15 @@ def test_huge_context_fits_no_setting(bench):
     assert "weight streaming" in printed and suggestions(printed) == []
 
 
-@pytest.mark.parametrize("pace", [0, 10])
+@pytest.mark.parametrize("pace", [0, 30])
 def test_pool_growth_gets_its_rate_and_finishes_as_suggested(bench, pace):
     bench.configure(sim_cards="40GiB")
     command = [REPLAY, "pool-growth", "--pace", pace]
     printed = fails(bench, command, "growth")
-    assert re.search(r"pool grew steadily, by [34][.\d]* GiB in .* \([.\d]+ .iB/s\)", printed)
+    rate = r"pool grew steadily, by [34][.\d]* GiB in .* \([.\d]+ .iB/s\)"
+    assert re.search(
+        rate if pace else r"pool grew by [34][.\d]* GiB in many small requests", printed
+    )
     assert "vramcap health" in printed
     assert each_suggestion_works(bench, command, printed) == ["--advertise"]
 
@@ -205,9 +208,9 @@ def test_the_fatal_refusal_is_told_from_the_routine_ones(bench):
     assert "asked for 1.95 GiB" in fails(bench, command, "near_miss", "--limit", "4GiB")
 
 
-def test_a_failure_after_a_survived_refusal_is_not_blamed_on_memory(bench):
+def test_a_failure_soon_after_a_survived_refusal_is_left_open(bench):
     command = job("probe=80000", "sleep=20", "hold=1000", "exit=1")
-    assert "probably not for lack of GPU memory" in fails(bench, command, "routine")
+    assert "cannot tell whether that is why" in fails(bench, command, "unclear")
 
 
 def test_a_failure_after_the_tactics_replay_is_not_blamed_on_memory(bench):

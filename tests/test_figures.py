@@ -52,7 +52,7 @@ def test_with_no_setting_every_answer_is_the_drivers(desktop):
     watched.alloc(GIB)
     assert watched.info() == bare.info() == (CARD - DESKTOP - GIB, CARD)
     assert watched.try_alloc(CARD) == OUT_OF_MEMORY
-    assert watched.stderr() == ""
+    assert watched.stderr().count("\n") == 1 and "no setting is given" in watched.stderr()
 
 
 def test_the_total_is_right_before_any_context(desktop):

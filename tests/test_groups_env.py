@@ -2,11 +2,15 @@
 
 import os
 import shlex
+import shutil
 from itertools import pairwise
 
 import pytest
-from support import GIB, MIB, ROOT, VRAMCAP
+from support import DEPS, GIB, ROOT, VRAMCAP
+from support.clients import PYTORCH
+from support.compile import FIXTURES
 from support.groups import assert_room, background, fixture, only_group, used
+from support.machine import Machine
 
 DEPLOY = ROOT / "examples/deploy"
 AWKWARD = 'it\'s "100%" $HOME `id` \\ ;\n*'
@@ -135,11 +139,32 @@ def test_the_docker_example_passes_its_arguments_on_whole(bench):
     assert_room(bench.start("env", *passed).use(), 8 * GIB)
 
 
-def test_the_wsl_example_leaves_the_desktop_its_share(bench):
-    stand_in(bench, "login", f'. "{DEPLOY}/wsl-desktop.sh"; exec "$@"')
-    bench.configure(sim_wsl=1, sim_desktop="1500MiB")
-    first, second = (bench.start(bench.folder / "login").use() for _ in range(2))
-    first.alloc(8 * GIB)
-    assert_room(second, GIB)
-    bench.judge.call("vramcapSimSetDesktop", 0, 3 * GIB)
-    assert_room(second, 512 * MIB)
+def test_the_kai_example_turns_the_pods_portion_into_its_limit(bench):
+    stand_in(bench, "unused", "")
+    assert "GPU_PORTION" in bench.execute(DEPLOY / "kai.sh", "true").stderr
+    assert_room(bench.configure(GPU_PORTION="0.25").start(DEPLOY / "kai.sh").use(), 3 * GIB)
+
+
+@pytest.mark.clients
+def test_the_jupyter_kernelspec_gives_its_notebooks_one_budget(bench):
+    kernels = bench.folder / "jupyter/kernels/vramcap"
+    kernels.mkdir(parents=True)
+    shutil.copy(DEPLOY / "kernel.json", kernels)
+    path = f"{DEPS / 'jupyter/bin'}:{VRAMCAP.parent}:{os.environ['PATH']}"
+    bench.configure(PATH=path, JUPYTER_PATH=bench.folder / "jupyter", PYTHONPATH=ROOT / "tests")
+    done = bench.execute(DEPS / "jupyter/bin/python", FIXTURES / "clients/notebooks.py")
+    assert done.stdout.split() == ["ok", "OutOfMemory", "KeyboardInterrupt", "ok"], done.stderr
+    assert bench.judge.figure("peak") == 7 * GIB
+
+
+@pytest.mark.clients
+def test_pytorch_starts_as_the_user_that_docker_output_names(bench):
+    machine = Machine(bench)
+    words = shlex.split(machine.shell("vramcap env --format docker --group g", "alice").stdout)
+    user = values_after("--user", words)[0].partition(":")[0]
+    passed = [it for it in values_after("-e", words) if not it.startswith(("LD_", "VRAMCAP_"))]
+    # Out here, as in an image, that user has no entry in /etc/passwd.
+    as_user = "unshare", "--user", f"--map-user={user}", "env", "-i", f"TMPDIR={bench.folder}"
+    script = PYTORCH, "-B", "-c", "import getpass, torch._dynamo; getpass.getuser()"
+    assert "getpwuid" in bench.execute(*as_user, *script).stderr
+    assert bench.execute(*as_user, *passed, *script).returncode == 0

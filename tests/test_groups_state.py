@@ -103,7 +103,7 @@ def test_a_file_in_place_of_the_state_dir_is_refused(bench):
     assert_nothing_runs(bench, "not a folder")
 
 
-@pytest.mark.parametrize("name", ["../x", "a/b", ".", "a\"b'c\nd", "\x1b[2J", "x" * 129])
+@pytest.mark.parametrize("name", ["../x", "a//b", ".", "a\"b'c\nd", "\x1b[2J", "x" * 129])
 def test_a_bad_name_is_refused(bench, name):
     for command in ["status"], ["top"], ["health"], ["set", "--limit", "1G"], ["env", "--group"]:
         refused = bench.vramcap(*command, name)

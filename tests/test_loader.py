@@ -75,7 +75,7 @@ def test_another_preload_that_wraps_the_same_function_sees_it_once(bench, side):
     program = client_program("-DLINKED", *link_driver(bench))
     chain = beside(bench, wrapper("tracer"), side)
     assert_client_is_capped(bench, [program], LD_PRELOAD=chain)
-    watched = bench.execute(program, env=bench.environment(LD_PRELOAD=chain))
+    watched = bench.execute(program, env=bench.environment(LD_PRELOAD=chain, limit="none"))
     assert watched.stderr == "tracer wrapped cuMemAlloc_v2\n" * 2
 
 

@@ -77,7 +77,7 @@ def test_a_members_name_stays_text(bench):
     with background(bench, program, "done", env=bench.environment(True, **SHARED)) as member:
         assert member.stdout.readline()
         assert only_group(bench)["members"][0]["name"] == name
-        assert bench.vramcap("status").stdout.endswith('\\u{1b}[2J"\\n\n')
+        assert ' \\u{1b}[2J"\\n\n' in bench.vramcap("status").stdout
 
 
 def test_a_damaged_group_does_not_hide_the_others(bench):

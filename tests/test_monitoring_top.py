@@ -67,12 +67,14 @@ def test_top_scrolls_and_survives_a_tiny_window(bench):
     for name in "first", "second", "third":
         bench.capped(group=name)
     with top(bench, rows=10) as terminal:
-        assert "third" not in terminal.showing("lines 1 to 9 of 20")
+        first_page = terminal.showing(r"lines 1 to 9 of \d+")
+        count = int(re.search(r"1 to 9 of (\d+)", first_page)[1])
+        assert "third" not in first_page
         terminal.tmux("send-keys", "End")
-        terminal.showing("(?s)third.*lines 12 to 20 of 20")
+        terminal.showing(f"(?s)third.*lines {count - 8} to {count} of {count}")
         terminal.tmux("resize-window", "-x", 4, "-y", 1)
         terminal.showing(r"\A q q\n\Z")
-        terminal.tmux("resize-window", "-x", 80, "-y", 24)
+        terminal.tmux("resize-window", "-x", 80, "-y", 40)
         terminal.showing("(?s)first.*third")
 
 

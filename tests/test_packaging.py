@@ -4,7 +4,9 @@ scripts/check-install tries the ways of installing.
 """
 
 import os
+import os
 import re
+import tempfile
 import shlex
 import subprocess
 import tomllib
@@ -88,11 +90,14 @@ def test_a_folder_that_others_can_change_is_passed_over(bench):
 
 
 def test_a_damaged_library_is_replaced(bench):
-    library = preloaded(bench, bench.folder)
-    assert bench.folder in library.parents
-    whole = library.read_bytes()
-    library.write_bytes(whole[:4096])
-    assert preloaded(bench, bench.folder).read_bytes() == whole
+    # Root's library goes where other users can read it, which pytest's folders are not.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        library = preloaded(bench, folder)
+        assert Path(folder) in library.parents
+        whole = library.read_bytes()
+        library.write_bytes(whole[:4096])
+        assert preloaded(bench, folder).read_bytes() == whole
 
 
 def test_the_build_stops_on_another_architecture(tmp_path):

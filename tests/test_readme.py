@@ -1,4 +1,4 @@
-"""The README's commands work as they are written, and the manual's links lead somewhere."""
+"""The README's and the recipes' commands work as they are written, and the manual's links lead somewhere."""
 
 import os
 import re
@@ -16,14 +16,14 @@ RUN_BY = {
 }
 PAGES = [
     ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("examples/**/*.md")),
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def readme_commands():
-    blocks = FENCED.findall((ROOT / "README.md").read_text())
+def commands(page="README.md"):
+    blocks = FENCED.findall((ROOT / page).read_text())
     lines = (line for kind, block in blocks if kind == "sh" for line in block.splitlines())
     return [*filter(None, (line.partition("#")[0].strip() for line in lines))]
 
@@ -34,26 +34,41 @@ def stand_in(folder, name, command):
 
 
 def test_the_commands_that_build_are_run_elsewhere():
-    assert {line for line in readme_commands() if not line.startswith("vramcap ")} == set(RUN_BY)
+    assert {line for line in commands() if "vramcap " not in line} == set(RUN_BY)
     for command, runner in RUN_BY.items():
         assert command in (ROOT / runner).read_text()
 
 
-def test_every_other_command_works(bench):
+def run_each(bench, page):
+    """Stand-ins take the place of the tools, so this holds the commands, not the tools."""
     bench.configure(sim_cards="12227MiB", sim_desktop="1500MiB")
-    stand_in(bench.folder, "python", job("hold=3072"))
-    stand_in(bench.folder, "trtllm-build", [REPLAY, "wsl-build", "--fixed"])
+    tools = dict.fromkeys(["python", "pytest", "nvidia-smi"], job("hold=3072"))
+    tools |= dict.fromkeys(["vllm", "llama-server", "ollama"], job("share=90"))
+    tools |= dict.fromkeys(["trtllm-build", "trtexec"], (REPLAY, "wsl-build"))
+    tools |= dict.fromkeys(["tritonserver", "trtllm-serve"], job("share=90", "hold=512"))
+    for name, command in tools.items():
+        stand_in(bench.folder, name, command)
     environment = bench.environment(PATH=f"{bench.folder}:{BUILD}:{os.environ['PATH']}")
     assert bench.execute("sh", "-c", "trtllm-build", env=environment).returncode == 1
     output = {}
-    for line in readme_commands():
+    for line in commands(page):
         if line not in RUN_BY:
-            done = bench.execute("sh", "-c", line, env=environment)
+            # A simulated run brings a card of its own size.
+            own = {"VRAMCAP_SIM_DIR": str(bench.folder / "large")} if "--simulate" in line else {}
+            done = bench.execute("sh", "-c", line, env=environment | own)
             assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
-            output[line.split()[1]] = done.stdout
-    assert set(output) == {"doctor", "run", "explain", "fit"}
-    assert output["fit"] == "3GiB\n"
+            output[line] = done.stdout
+    return output
+
+
+def test_every_other_command_works(bench):
+    output = run_each(bench, "README.md")
+    assert [text for line, text in output.items() if " fit " in line] == ["3GiB\n"]
     assert "3 GiB" in (bench.folder / "run.html").read_text()
+
+
+def test_every_command_of_the_recipes_works(bench):
+    assert len(run_each(bench, "docs/recipes.md")) >= 10
 
 
 def anchors(page):

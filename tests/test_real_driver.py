@@ -62,8 +62,13 @@ def test_behind_a_thin_loader_name_version_and_flags_pick_the_same_hook(bench, v
     assert capped["answers"] != bare["answers"]
 
 
+NEWEST_DRIVER = 13020
+"""The headers are ahead of it, and test_abi.py holds the hooks to those."""
+
+
 def test_every_hook_is_an_entry_point_of_the_newest_driver(bench):
-    assert driver_functions(bench.library) <= driver_functions(REAL_DRIVERS["13.2"])
+    ahead = driver_functions(bench.library) - driver_functions(REAL_DRIVERS["13.2"])
+    assert ahead == {name for name, since in declared_hooks().items() if since > NEWEST_DRIVER}
 
 
 def test_hooks_are_declared_since_the_version_at_which_the_driver_serves_them(bench):
@@ -71,7 +76,10 @@ def test_hooks_are_declared_since_the_version_at_which_the_driver_serves_them(be
     for _, _, version, *_, name, _ in lookups(bench, REAL_DRIVERS["13.2"], False)["answers"]:
         first[name] = min(version, first.get(name, version))
     declared = {name: since for name, since in declared_hooks().items() if since}
-    assert declared == {name: first.get(name) for name in driver_functions(bench.library)}
+    served = {name: first.get(name) for name in driver_functions(bench.library)}
+    assert {
+        name: since if since <= NEWEST_DRIVER else None for name, since in declared.items()
+    } == served
 
 
 def excuses():

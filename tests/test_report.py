@@ -120,7 +120,8 @@ def test_spill_is_reported_with_its_warning(bench):
 def test_the_report_and_the_verdict_outlive_a_crash(bench, number):
     command = job("hold=64", "probe=2000", f"kill={number.value}")
     ran, report = run_reported(bench, command, "--limit", "1GiB")
-    assert ran.returncode == -number and "Out of memory on GPU 0" in ran.stderr
+    headline = "cannot tell whether" if number == signal.SIGKILL else "Out of memory on GPU 0"
+    assert ran.returncode == -number and headline in ran.stderr
     assert report["exit"] == {"signal": number} and report["devices"][0]["peak"] == 64 * MIB
 
 
@@ -128,7 +129,7 @@ def test_a_bare_preload_writes_a_report_that_explain_reads(bench):
     environment = bench.environment(preload=True, limit="1GiB", report="bare.json")
     assert bench.execute(*job("hold=64", "hold=2000"), env=environment).returncode == 1
     printed = bench.vramcap("explain", "bare.json").stdout
-    assert "the limit is 1 GiB" in printed and "does not say how the program ended" in printed
+    assert "the limit is 1 GiB" in printed and "the report does not say how" in printed
 
 
 def test_the_report_replaces_the_old_one_in_one_step(bench):

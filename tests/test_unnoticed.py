@@ -296,18 +296,10 @@ ROWS = {
         lambda _: ["env", *musl_program()], ["hello"], known_fault="musl cannot load the library"
     ),
     "CUDA": Row(habit("none"), ["fine"]),
-    "pthread_cancel in a group of two": Row(
-        habit("cancel"), ["fine"], may_say=REFUSAL, known_fault="the library calls close"
-    ),
-    "RTLD_DEEPBIND, then the driver by another path": Row(
-        driver_by_another_path, ["0 0 0 0"], known_fault="the library has loaded another driver"
-    ),
-    "a data file as descriptor 2": Row(
-        habit("data"), ["0 bytes of data", "fine"], known_fault="the library logs to it"
-    ),
-    "the first CUDA call on a 16 KiB stack": Row(
-        habit("small-stack"), ["fine"], known_fault="the library needs more stack"
-    ),
+    "pthread_cancel in a group of two": Row(habit("cancel"), ["fine"], may_say=REFUSAL),
+    "RTLD_DEEPBIND, then the driver by another path": Row(driver_by_another_path, ["0 0 0 0"]),
+    "a data file as descriptor 2": Row(habit("data"), ["0 bytes of data", "fine"]),
+    "the first CUDA call on a 16 KiB stack": Row(habit("small-stack"), ["fine"]),
 }
 
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ContextDecorator, contextmanager
+from typing import Any, TypeVar
 
 __all__ = [
     "Error",
@@ -24,6 +26,7 @@ __all__ = [
     "version",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _INVALID_ARGUMENT = 1
 _process = ctypes.CDLL(None)
 
@@ -87,18 +90,35 @@ def reset_peak() -> None:
     _call("vramcap_reset_peak")
 
 
-@contextmanager
-def limit(size: str | int) -> Iterator[None]:
-    """Holds this process, in all its threads, to `size`: "4GiB", "50%", "1=2GiB" or bytes.
+class _Limit(ContextDecorator):
+    def __init__(self, size: str) -> None:
+        self._size, self._is_used = size, False
+        self._tokens: list[ctypes.c_uint64] = []
+
+    def __enter__(self) -> None:
+        self._is_used, token = True, ctypes.c_uint64()
+        _call("vramcap_lower_limit", _c_string(self._size), ctypes.byref(token))
+        self._tokens.append(token)
+
+    def __exit__(self, *_: object) -> None:
+        _call("vramcap_restore_limit", self._tokens.pop())
+
+    def __call__(self, function: _Function) -> _Function:
+        self._is_used = True
+        return super().__call__(function)
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            advice = f"write `with vramcap.limit({self._size!r}):`"
+            warnings.warn(f"this limit never applied: {advice}", RuntimeWarning, stacklevel=2)
+
+
+def limit(size: str | int) -> _Limit:
+    """In a `with`, holds this process and all its threads to "4GiB", "50%", "1=2GiB" or bytes.
 
     It can only tighten the limits in force, and frees nothing.
     """
-    token = ctypes.c_uint64()
-    _call("vramcap_lower_limit", _c_string(str(size)), ctypes.byref(token))
-    try:
-        yield
-    finally:
-        _call("vramcap_restore_limit", token)
+    return _Limit(str(size))
 
 
 # No lock, which a forked child could find held: at worst, threads mislabel a moment.

@@ -153,6 +153,8 @@ int cuLaunchKernel(Handle kernel, unsigned gx, unsigned gy, unsigned gz, unsigne
     return 0;
 }
 
+enum { INVALID_VALUE = 1, LAST_POOL_ATTRIBUTE = 8 };
+
 /* A function that is counted, has an effect, and succeeds. */
 #define ANSWER(counter, name, parameters, ...)                                                    \
     int name parameters {                                                                         \
@@ -171,6 +173,7 @@ QUERY(cuThreadExchangeStreamCaptureMode, (unsigned *mode), unsigned old = captur
       capture_mode = *mode; *mode = old)
 QUERY(cuDeviceGetMemPool, (Handle *pool, int device), *pool = POOL)
 QUERY(cuMemPoolGetAttribute, (Handle pool, int attribute, uint64_t *value),
+      if (attribute > LAST_POOL_ATTRIBUTE) return INVALID_VALUE;
       *value = pool == POOL ? pool_reserve() : *(uint64_t *)pool)
 QUERY(cuDeviceGetGraphMemAttribute, (int device, int attribute, uint64_t *value),
       *value = attribute == GRAPH_RESERVED ? graph_bytes : 0)

@@ -45,6 +45,7 @@ def all_columns(parts: Path, library: Path, hami: Path | None) -> list[Column]:
         Column("forwarder", parts / "libforwarder.so"),
         Column(ALONE, library, ours),
         Column("in a group", library, ours | {"VRAMCAP_GROUP": "bench"}, "state"),
+        Column("three levels", library, ours | {"VRAMCAP_GROUP": "a/b/bench"}, "state"),
         Column(REPORTING, library, ours | report, "report.json"),
     ]
     if hami:

@@ -18,6 +18,7 @@ from support.program import allocation_properties, array_shape, pool_properties
 
 MIB = 1 << 20
 CARDS, THREADS = 2, 4
+MANAGED = 2
 LIMIT, PAGE, CHUNK, CONTEXT = (
     int(os.environ[f"VRAMCAP_{name}"]) for name in ("LIMIT", "SIM_PAGE", "SIM_CHUNK", "SIM_CONTEXT")
 )
@@ -69,7 +70,9 @@ class Worker:
         actions = [self.plain, self.pitched, self.managed, self.handle, self.pooled, self.array]
         actions += [self.plain, self.pooled, self.synchronise]
         # These have allowances past the ceiling that a race could not tell from a fault.
-        actions += [] if self.racing else [self.own_pool, self.graph, self.context]
+        actions += (
+            [] if self.racing else [self.own_pool, self.managed_pool, self.graph, self.context]
+        )
         self.random.choice(actions)(card, self.random.randint(1, scale))
         if not self.racing and self.random.random() < 0.5:
             self.check_charge(card)
@@ -153,23 +156,37 @@ class Worker:
         if pointer:
             self.endings.append((card, [("cuMemFree_v2", pointer)]))
 
+    def managed_pool(self, card, size):
+        location, stream = allocation_properties(card)[8:16], self.streams[card]
+        pool = make("cuMemGetDefaultMemPool", location, MANAGED)
+        if pointer := self.request(
+            card, size, lambda: make("cuMemAllocFromPoolAsync", size, pool, stream), CHUNK
+        ):
+            self.endings.append((card, [("cuMemFreeAsync", pointer, stream)]))
+
     def graph(self, card, size):
         stream, graph = self.streams[card], c_uint64()
         ok("cuStreamBeginCapture_v2", stream, 0)
-        ok("cuMemFreeAsync", make("cuMemAllocAsync", size, stream), stream)
+        pointer, stays_live = make("cuMemAllocAsync", size, stream), self.random.random() < 0.5
+        if not stays_live:
+            ok("cuMemFreeAsync", pointer, stream)
         ok("cuStreamEndCapture", stream, byref(graph))
         executable = make("cuGraphInstantiateWithFlags", graph, 0)
-        # The reserve may be busy with another stream's graph, and then grows by the whole node.
-        allowance = CHUNK
-        if figure(card, "graph_reserved"):
-            allowance += size + max(0, figure(card, "used") - LIMIT)
-        self.request(
-            card, size, lambda: None if call("cuGraphLaunch", executable, stream) else 1, allowance
-        )
-        self.endings.append((card, [("cuGraphExecDestroy", executable), ("cuGraphDestroy", graph)]))
+        self.endings.append((card, [("cuGraphDestroy", graph)]))
+        if not executable:
+            assert figure(card, "used") >= LIMIT
+            return
+        self.endings.append((card, [("cuGraphExecDestroy", executable)]))
+
+        def launch():
+            return None if call("cuGraphLaunch", executable, stream) else 1
+
+        if self.request(card, size, launch, CHUNK) and stays_live:
+            self.endings.append((card, [("cuMemFree_v2", pointer)]))
 
     def context(self, card, size):
-        context = make("cuCtxCreate_v2", 0, card)
+        if not (context := self.request(card, CONTEXT, lambda: make("cuCtxCreate_v2", 0, card))):
+            return
         self.request(card, round_up(size, PAGE), lambda: make("cuMemAlloc_v2", size))
         self.endings.append((card, [("cuCtxDestroy_v2", context)]))
 

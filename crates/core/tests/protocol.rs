@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use shuttle::scheduler::{DfsScheduler, PctScheduler, RandomScheduler, Scheduler};
 use shuttle::{Runner, thread};
-use vramcap_core::ledger::protocol::{Ceilings, Counter, MAX_BYTES, Share};
+use vramcap_core::ledger::protocol::{Counter, MAX_BYTES, Share};
 
-const CEILINGS: Ceilings = Ceilings { group: 10, own: 10 };
+const CEILING: u64 = 10;
 const SEED: u64 = 1;
 
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +80,7 @@ impl World {
 
     fn check(&self) {
         let granted = self.among_the_living(|one| &one.granted);
-        let allowed = CEILINGS.group + self.forced.load(SeqCst);
+        let allowed = CEILING + self.forced.load(SeqCst);
         self.require(granted <= allowed, "over the ceiling");
         let total = self.total.load(SeqCst) & MAX_BYTES;
         self.require(total >= granted, "the total is too low");
@@ -93,7 +93,7 @@ impl World {
             let exact = one.held.load(SeqCst) == one.granted.load(SeqCst);
             self.require(exact, "bytes were lost");
         }
-        let left_by = |used| CEILINGS.group.saturating_sub(used);
+        let left_by = |used| CEILING.saturating_sub(used);
         let room = left_by(self.among_the_living(|one| &one.held));
         let most = left_by(self.among_the_living(|one| &one.granted));
         let newcomer = Process {
@@ -167,8 +167,9 @@ impl<'a> Process<'a> {
             let stale = (world.mistake == Some(mistake)).then(|| self.sum());
             move || stale.unwrap_or_else(|| self.sum())
         };
-        let exactly =
-            |bytes| share.reserve_exactly(bytes, CEILINGS, sum_with(Mistake::LookBeforeClaim));
+        let exactly = |bytes| {
+            share.reserve_exactly(bytes, CEILING, CEILING, sum_with(Mistake::LookBeforeClaim))
+        };
         let recount = || share.recount(self.index as u16 + 1, sum_with(Mistake::SumBeforeMark));
         let slowly = |bytes| {
             self.sweep();
@@ -176,8 +177,10 @@ impl<'a> Process<'a> {
             exactly(bytes)
         };
         let got = match step {
-            Reserve(bytes) if share.reserve_quickly(bytes, CEILINGS) || slowly(bytes) => bytes,
-            Quickly(bytes) if share.reserve_quickly(bytes, CEILINGS) => bytes,
+            Reserve(bytes) if share.reserve_quickly(bytes, CEILING, CEILING) || slowly(bytes) => {
+                bytes
+            }
+            Quickly(bytes) if share.reserve_quickly(bytes, CEILING, CEILING) => bytes,
             Exactly(bytes) if exactly(bytes) => bytes,
             Reserve(_) | Quickly(_) | Exactly(_) => 0,
             Force(bytes) => {

@@ -19,6 +19,8 @@ pub enum NvmlPids {
     Host,
     /// Only the processes of the caller's PID namespace.
     Namespace,
+    /// Listed, with no figure for their memory.
+    Sizeless,
     None,
 }
 
@@ -29,7 +31,7 @@ pub struct HostSupport {
     pub host: bool,
 }
 
-/// What the cards are like. `docs/simulator.md` describes each setting.
+/// What the cards are like. `docs/development/simulator.md` describes each setting.
 pub struct Settings {
     pub totals: Vec<u64>,
     pub reserve: u64,
@@ -69,7 +71,11 @@ impl Settings {
                 (numa || host || text == "off").then_some(HostSupport { numa, host })
             })
         };
-        let pids = if wsl { NvmlPids::None } else { NvmlPids::Own };
+        let pids = if wsl {
+            NvmlPids::Sizeless
+        } else {
+            NvmlPids::Own
+        };
         Ok(Self {
             totals: read(
                 "CARDS",
@@ -107,6 +113,7 @@ impl Settings {
                     "shifted" => Some(NvmlPids::Shifted),
                     "host" => Some(NvmlPids::Host),
                     "namespace" => Some(NvmlPids::Namespace),
+                    "sizeless" => Some(NvmlPids::Sizeless),
                     "none" => Some(NvmlPids::None),
                     _ => None,
                 },

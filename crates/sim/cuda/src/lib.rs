@@ -1,4 +1,4 @@
-//! A simulated `libcuda.so.1`, described in `docs/simulator.md`.
+//! A simulated `libcuda.so.1`, described in `docs/development/simulator.md`.
 //!
 //! `exports` turns the table in `vramcap-sim-api` into C functions. Each passes through `faults`
 //! and `entry`, and ends in an ordinary function that is handed the process's `Driver`.

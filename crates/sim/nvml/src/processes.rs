@@ -8,6 +8,7 @@ use crate::{Error, Result};
 
 /// Linux's highest pid, so that a shifted one is never that of a real process.
 const PID_SHIFT: u32 = 1 << 22;
+const VALUE_NOT_AVAILABLE: u64 = u64::MAX;
 const NO_MIG_INSTANCE: [u32; 2] = [u32::MAX; 2];
 
 /// `nvmlProcessInfo_v1_t`
@@ -84,6 +85,7 @@ fn holders(device: Handle, compute: bool) -> Result<Vec<Holder>> {
             let own = pid_namespace();
             holders.retain(|holder| holder.namespace == own);
         }
+        NvmlPids::Sizeless => each.for_each(|holder| holder.bytes = VALUE_NOT_AVAILABLE),
         NvmlPids::None => return Err(Error::NotSupported),
     }
     Ok(holders)

@@ -40,6 +40,8 @@ enum Format {
     Docker,
     /// Arguments for Open MPI's `mpirun`
     Mpirun,
+    /// The path of the library alone, for LD_PRELOAD
+    Path,
 }
 
 impl Env {
@@ -62,6 +64,7 @@ impl Env {
             Format::Systemd => systemd(&settings, &library),
             Format::Docker => docker(settings, &library),
             Format::Mpirun => mpirun(&settings, &library),
+            Format::Path => Ok(library.display().to_string()),
         }?;
         writeln!(io::stdout(), "{text}")?;
         Ok(ExitCode::SUCCESS)

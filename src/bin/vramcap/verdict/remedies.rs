@@ -70,8 +70,23 @@ impl Shortage<'_> {
         let siblings = hit.map_or(0, |hit| hit.used.saturating_sub(self.refusal.used));
         let most = round_down(self.card_room).max(round_up(self.need, MIB));
         let flags = self.flag(Key::Limit, most.saturating_add(siblings));
-        let text = "this is all that there is room for, which will do provided that its whole need fits \
-                    the card; `vramcap fit` finds the least.";
+        let spill = self
+            .spill_flag()
+            .filter(|_| self.is_piecemeal() && level == BudgetLevel::Group);
+        let within = if spill.is_some() {
+            "the card and the spill"
+        } else {
+            "the card"
+        };
+        let flags = [flags]
+            .into_iter()
+            .chain(spill)
+            .collect::<Vec<_>>()
+            .join(" ");
+        let text = format!(
+            "this is all that there is room for, which will do provided that its whole need fits \
+             {within}; `vramcap fit` finds the least."
+        );
         Some(match level {
             BudgetLevel::Process => Step::advice(format!(
                 "That process had a limit of {limit} to itself, below its group's: raise it where it \
@@ -105,12 +120,6 @@ impl Shortage<'_> {
         let shown = self.shown();
         let total = round_down(shown.saturating_sub(slack.max(shown / 20)));
         (total > shown / 2).then(|| (self.flag(Key::Advertise, total), shown - total))
-    }
-
-    /// A headroom of `extra` more than it had, and that headroom.
-    pub fn more_headroom(&self, extra: u64) -> (String, u64) {
-        let headroom = self.device.headroom.saturating_add(extra);
-        (self.flag(Key::Headroom, headroom), headroom)
     }
 
     /// Shows the program only what other programs leave it, and spills the rest.

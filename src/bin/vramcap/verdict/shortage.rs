@@ -379,13 +379,19 @@ impl<'a> Shortage<'a> {
             let holder = format!("other programs held {}", Human(self.others));
             (Cause::Others, holder, Step::advice(close))
         } else {
-            let (flags, slack) = self.more_headroom(LARGEST_LOAD);
-            let text = format!(
-                "if it sizes itself from what it is shown, this keeps {} free for the driver.",
-                Human(slack)
-            );
+            let step = self.advertise(LARGEST_LOAD).map(|(flags, slack)| {
+                let text = format!(
+                    "if it sizes itself from what it is shown, this keeps {} free for the driver.",
+                    Human(slack)
+                );
+                Step::setting(flags, text)
+            });
             let holder = format!("it held {} itself", Human(used));
-            (Cause::Filled, holder, Step::setting(flags, text))
+            (
+                Cause::Filled,
+                holder,
+                step.unwrap_or(Step::advice(NEED_LESS)),
+            )
         };
         let fact = format!(
             "{} with {} free; the driver refused, and does not say how much that takes.",

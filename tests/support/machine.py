@@ -1,0 +1,95 @@
+"""A machine with users and a policy: a mount namespace with its own /etc, /home, /usr/local and
+/dev/shm. Making one takes root."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from support import VRAMCAP
+from support.groups import fixture
+from support.program import Program
+
+USERS = {"alice": 51001, "bob": 51002}
+COMMAND, PRELOAD = "/usr/local/bin/vramcap", "/usr/local/lib/libvramcap.so"
+MOUNTS = """set -e
+cp -a /etc "$1/etc"; mount --bind "$1/etc" /etc; mount --bind "$1/local" /usr/local
+for folder in /home /dev/shm /var/tmp; do mount -t tmpfs -o mode=1777 none $folder; done
+echo ready; read -r _"""
+
+
+class Asker(Program):
+    """A running ask.c."""
+
+    def ask(self, mib):
+        """Whether it got that much, and the total that it is shown in MiB."""
+        print(mib, file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        assert answer, f"it ended with {self.process.wait()}: {self.stderr()}"
+        is_granted, total = map(int, answer.split())
+        return bool(is_granted), total
+
+    def gets(self, mib):
+        return self.ask(mib)[0]
+
+
+class Machine:
+    def __init__(self, bench):
+        if os.geteuid() or bench.execute("unshare", "--mount", "true").returncode:
+            pytest.skip("needs root, and a mount namespace")
+        self.bench, self.etc, local = bench, bench.folder / "etc", bench.folder / "local"
+        shutil.copytree(bench.card_libraries, local / "card")
+        (local / "bin").mkdir()
+        (local / "lib").mkdir()
+        shutil.copy(VRAMCAP, local / "bin")
+        shutil.copy(fixture(bench, "ask"), local / "bin")
+        shutil.copy(bench.library, local / "lib")
+        bench.configure(sim_dir=local / "state").judge.figure("used")
+        bench.execute("chmod", "-R", "a+rwX", local / "state", check=True)
+        bench.execute("chmod", "-R", "a+rX", local, check=True)
+        self.variables = {"LD_LIBRARY_PATH": "/usr/local/card"} | {
+            name: "/usr/local/state" if name == "VRAMCAP_SIM_DIR" else value
+            for name, value in bench.base.items()
+            if name.startswith("VRAMCAP_SIM_")
+        }
+        self.environment = self.variables | {"PATH": "/usr/local/bin:/usr/bin:/usr/sbin:/bin"}
+        mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", str(bench.folder)]
+        holder = Program(mounts, self.environment)
+        bench.programs.append(holder)
+        assert holder.process.stdout.readline() == "ready\n", holder.stderr()
+        self.enter = ["nsenter", "--mount", f"--target={holder.process.pid}"]
+        self.environment["HOME"] = "/home/root"
+        self.shell("mkdir -m 700 /home/root", check=True)
+        for name, number in USERS.items():
+            self.append("passwd", f"{name}:x:{number}:{number}::/home/{name}:/bin/sh")
+            self.append("shadow", f"{name}:*:20000:0:99999:7:::")
+            self.append("group", f"{name}:x:{number}:")
+            self.shell(f"install -d -m 700 -o {name} /home/{name}", check=True)
+        # A login starts with no variables, so the card is set up as the preload is.
+        for name, value in self.variables.items():
+            self.append("security/pam_env.conf", f"{name} DEFAULT={value}")
+
+    def append(self, name, text):
+        (self.etc / name).parent.mkdir(exist_ok=True)
+        with (self.etc / name).open("a") as file:
+            print(text, file=file)
+
+    def command(self, script, user):
+        """With a `user`, the script runs in a real login."""
+        return [*self.enter, *(["su", "--login", user] if user else ["sh"]), "-c", script]
+
+    def shell(self, script, user=None, **options):
+        command = self.command(script, user)
+        return self.bench.execute(
+            *command, env=self.environment, stdin=subprocess.DEVNULL, **options
+        )
+
+    def start(self, script, user=None):
+        """`script` must end in `ask`."""
+        self.bench.programs.append(Asker(self.command(script, user), self.environment))
+        return self.bench.programs[-1]
+
+    def status(self, flags="", user=None):
+        return json.loads(self.shell(f"vramcap status --json {flags}", user).stdout)
