@@ -4,11 +4,10 @@ scripts/check-install tries the ways of installing.
 """
 
 import os
-import os
 import re
-import tempfile
 import shlex
 import subprocess
+import tempfile
 import tomllib
 from pathlib import Path
 

@@ -130,11 +130,12 @@ def round_up(size, unit):
 
 
 def request_of(program, stream, kind, size):
-    """The code, and the call that would undo it. Whole chunks keep a pool from fragmenting."""
+    """The code, and the call that would undo it. Whole pages and chunks leave no fragments."""
+    size = round_up(size, 2 * MIB)
     code, made, *_ = program.call(
         *{
             "plain": ("cuMemAlloc_v2", OUT, size),
-            "handle": ("cuMemCreate", OUT, round_up(size, 2 * MIB), allocation_properties(), 0),
+            "handle": ("cuMemCreate", OUT, size, allocation_properties(), 0),
             "pool": ("cuMemAllocAsync", OUT, round_up(size, CHUNK), stream),
             "managed": ("cuMemAllocManaged", OUT, size, 1),
             "module": ("cuModuleLoadData", OUT, "image"),

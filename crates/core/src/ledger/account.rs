@@ -296,7 +296,11 @@ impl Levels for Attempt<'_> {
 
     fn may_fit(&self, index: usize, bytes: u64) -> bool {
         let level = &self.account.levels[index];
-        let sweep = || self.may_sweep.then(|| level.ledger.sweep()).unwrap_or(());
+        let sweep = || {
+            if self.may_sweep {
+                level.ledger.sweep()
+            }
+        };
         let most = self
             .account
             .ceiling(index, self.ceilings)

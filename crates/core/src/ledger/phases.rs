@@ -18,7 +18,7 @@ impl Member {
             phase.name.set(0);
             notes.name.set(name.unwrap_or_default());
             notes.peak.set(0);
-            let mark = name.map_or(0, |_| number + 1);
+            let mark = name.map_or(0, |_| number.wrapping_add(1));
             notes.number.set(mark);
             seat.phase.store(mark, Relaxed);
             for card in ledger

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use vramcap_core::budget::Budget;
 use vramcap_core::group;
+use vramcap_core::label::Label;
 use vramcap_core::ledger::layout::State;
-use vramcap_core::ledger::{Ceilings, Kind, Ledger, Member, NameId, Refusal};
+use vramcap_core::ledger::{Ceilings, Chain, Kind, Ledger, Member, Refusal};
 use vramcap_core::per_device::{Grammar, Identity, PerDevice};
 use vramcap_core::report::{Refuser, Report};
 use vramcap_core::settings::{Key, Settings};
@@ -43,7 +44,7 @@ pub fn device_list(input: &[u8]) -> bool {
     let Ok(sizes) = PerDevice::parse(&String::from_utf8_lossy(input), LIMIT) else {
         return false;
     };
-    assert!(sizes.is_given());
+    assert_ne!(sizes, PerDevice::default());
     assert_eq!(PerDevice::parse(&sizes.spell(LIMIT), LIMIT), Ok(sizes));
     true
 }
@@ -90,38 +91,49 @@ pub fn config_file(input: &[u8]) -> bool {
 }
 
 /// Does a little of all that a member does.
-fn work(ledger: Ledger) -> std::io::Result<Member> {
-    let member = Member::new(ledger, "worker")?;
+fn work((ledger, _): (Ledger, bool)) -> std::io::Result<Member> {
+    let chain = Chain {
+        groups: vec![ledger],
+        trees: Vec::new(),
+        place: None,
+    };
+    let member = Member::new(chain, "worker", &"job.py".parse::<Label>().unwrap())?;
     let ledger = member.ledger();
-    let card = ledger.register(&card(0))?;
     let name = ledger.intern("libexample.so");
     ledger.start_reporting();
-    ledger.mark_phase(name);
-    let (account, host) = (member.account(card), member.host_account(card));
+    member.mark_phase(Some("load"));
+    let [account, host] = member.accounts(&card(0))?;
     let ceilings = Ceilings {
-        group: 4 * GIB,
+        groups: [4 * GIB; 4],
         ..Ceilings::NONE
     };
     for bytes in [GIB, 4 * GIB] {
-        if let Some(reservation) = account.reserve(bytes, ceilings) {
+        if let Some(reservation) = account.reserve(bytes, &ceilings) {
             reservation.commit(Kind::Plain, name);
         }
     }
     host.force(MIB).commit(Kind::Plain, name);
-    let refusal = member.record_refusal(&Refusal {
-        card,
-        size: 4 * GIB,
-        caller: name,
-        phase: NameId::UNKNOWN,
-        refuser: Refuser::Vramcap,
-        code: 2,
-        limit: 4 * GIB,
-        total: 4 * GIB,
-        real_free: Some(GIB),
-    });
-    ledger.recover(refusal, 1);
+    let refusals = member.record_refusal(
+        &account,
+        &Refusal {
+            granted: 0,
+            kind: Some(Kind::Plain),
+            can_spill: true,
+            budget: None,
+            size: 4 * GIB,
+            caller: name,
+            phase: Some("load".into()),
+            refuser: Refuser::Vramcap,
+            code: 2,
+            limit: 4 * GIB,
+            total: 4 * GIB,
+            real_free: Some(GIB),
+        },
+    );
+    refusals.into_iter().for_each(|id| ledger.recover(id, 1));
     ledger.unrecovered_seconds(60);
-    ledger.reset_recent_peak(card);
+    ledger.reset_recent_peak(account.card());
+    drop((account, host));
     Ok(member)
 }
 
@@ -130,26 +142,44 @@ fn busy_group(state_dir: &Path) -> Member {
     work(group::join(state_dir, "group", &budget).unwrap()).unwrap()
 }
 
-/// Damages a living group's file, then reads the group and works in it.
+/// Damages a living group's file and its annex, then reads the group and works in it.
 ///
 /// Every ten bytes of `input` choose a word that is in use, or the next one, and its new value.
 pub fn group_state(input: &[u8]) -> bool {
     let folder = tempfile::tempdir().unwrap();
     let _founder = busy_group(folder.path());
-    let mut entries = fs::read_dir(folder.path().join("group")).unwrap();
-    let path = entries.next().unwrap().unwrap().path();
-    let file = OpenOptions::new().read(true).write(true).open(path);
-    let file = file.unwrap();
+    let open = |path| {
+        OpenOptions::new()
+            .read(true)
+            .write(true)
+            .open(path)
+            .unwrap()
+    };
+    let files_in = |folder: PathBuf| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .map(|it| it.unwrap().path())
+    };
+    let all = || files_in(folder.path().into()).flat_map(files_in);
+    let file = open(files_in(folder.path().join("group")).next().unwrap());
+    let annex = open(all().find(|path| path.ends_with("annex-1")).unwrap());
+    let annex_bytes = 0..annex.metadata().unwrap().len() as usize;
     let mut offsets = Vec::new();
-    for part in [0..State::slot_bytes(0).end, State::history_bytes(0)] {
+    for (file, part) in [
+        (&file, 0..State::slot_bytes(0).end),
+        (&file, State::history_bytes(0)),
+        (&annex, annex_bytes),
+    ] {
         let mut bytes = vec![0; part.len()];
         file.read_exact_at(&mut bytes, part.start as u64).unwrap();
         let words = part.step_by(8).zip(bytes.as_chunks().0);
         let in_use = words.filter(|(offset, word)| *offset < 128 || **word != [0; 8]);
-        offsets.extend(in_use.flat_map(|(offset, _)| [offset, offset + 8]));
+        offsets.extend(in_use.flat_map(|(offset, _)| [(file, offset), (file, offset + 8)]));
     }
     for [low, high, value @ ..] in input.as_chunks::<10>().0 {
-        let offset = offsets[usize::from(u16::from_le_bytes([*low, *high])) % offsets.len()];
+        let (file, offset) =
+            offsets[usize::from(u16::from_le_bytes([*low, *high])) % offsets.len()];
         file.write_all_at(value, offset as u64).unwrap();
     }
 
