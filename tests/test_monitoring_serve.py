@@ -181,3 +181,15 @@ def test_prometheus_fires_the_example_alert_during_the_pool_growth_replay(bench)
                 assert get(server.port, "/healthz?group=triton")[0] == 503
                 assert bench.judge.figure("peak") <= 8 * GIB
             wait_until(lambda: not firing())
+
+
+def test_members_are_a_bounded_metric_by_label(bench):
+    for number in range(20):
+        bench.capped(group="team/job", limit="1GiB", label=f'"{number}\n').alloc(2 * MIB)
+    with serving(bench) as server:
+        text = get(server.port, "/metrics")[1]
+    for group in "team", "team/job":
+        series = re.findall(
+            rf'^vramcap_member_used_bytes{{.*group="{group}".*}} (\d+)$', text, re.MULTILINE
+        )
+        assert len(series) == 16 + 1 and sum(map(int, series)) == bench.judge.figure("used")

@@ -63,6 +63,14 @@ def test_top_follows_a_group(bench, no_color):
         terminal.showing("no groups")
 
 
+def test_top_starts_with_the_real_card(bench):
+    bench.start().use().alloc(3 * GIB)
+    bench.capped(group="team", limit="1GiB").alloc(512 * MIB)
+    bench.capped(limit="1GiB").alloc(512 * MIB)
+    with top(bench) as terminal:
+        terminal.showing(r"\ACard 0: 4 GiB of 12 GiB in use: \S+ 1 GiB, [a-z\s]+ vramcap\s+3\s+GiB")
+
+
 def test_top_scrolls_and_survives_a_tiny_window(bench):
     for name in "first", "second", "third":
         bench.capped(group=name)

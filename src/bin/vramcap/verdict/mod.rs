@@ -101,6 +101,12 @@ impl Step {
                 .flags
                 .take()
                 .map(|flags| format!("vramcap set {group} {flags}"));
+            if command
+                .as_ref()
+                .is_some_and(|it| it.contains(" --advertise "))
+            {
+                self.text += " A program that has sized itself already must be restarted for that.";
+            }
             self.command = command.or(self.command.take());
         }
     }

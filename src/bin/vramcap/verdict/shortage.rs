@@ -246,10 +246,13 @@ impl<'a> Shortage<'a> {
             let more = self.higher_limit().or_else(|| self.spill());
             steps.extend(more.map(|step| step.on_condition("if it levels off")));
         }
-        steps.push(Step::advice(
-            "If it never levels off it is a leak, which outgrows any setting: run it with \
-             `--group NAME`, and restart it when `vramcap health NAME` fails.",
-        ));
+        let watch = match self.report.group_lives_on {
+            true => "restart it when `vramcap health` fails for its group",
+            false => "run it with `--group NAME`, and restart it when `vramcap health NAME` fails",
+        };
+        steps.push(Step::advice(format!(
+            "If it never levels off it is a leak, which outgrows any setting: {watch}."
+        )));
         (Cause::Growth, growth.describe(), steps)
     }
 
