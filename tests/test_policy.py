@@ -2,9 +2,12 @@
 
 import json
 import re
+import subprocess
+from http.client import HTTPConnection
 
 import pytest
 from support import GIB, ROOT
+from support.groups import background
 from support.machine import USERS, Machine
 
 POLICY = ROOT / "examples/deploy/desktop.toml"
@@ -88,6 +91,18 @@ def test_root_sees_and_sets_everybodys_groups(machine):
     ):
         done = machine.shell(script, user)
         assert done.returncode == 125 and cause in done.stderr, done.stderr
+
+
+def test_serve_labels_everybodys_groups_by_user(bench, machine):
+    for user in USERS:
+        assert machine.start("vramcap run --group job -- ask", user).gets(64)
+    command = machine.command("exec vramcap serve --all-users --listen 127.0.0.1:0", None)
+    with background(bench, *command, env=machine.environment, stderr=subprocess.PIPE) as server:
+        connection = HTTPConnection("127.0.0.1", int(server.stderr.readline().rpartition(":")[2]))
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    users = re.findall(rf'^vramcap_used_bytes{{.*user="(\w+)"}} {64 << 20}$', text, re.MULTILINE)
+    assert sorted(users) == list(USERS)
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,18 @@ def test_a_capture_that_is_never_ended_does_not_put_frees_off_for_ever(bench, en
     assert program.figure("host") == 0
 
 
+def test_a_free_during_a_recapture_is_put_off_until_it_ends(bench):
+    program = bench.capped(limit="64MiB", spill="1GiB")
+    pointer, stream, relaxed = program.alloc(96 * MIB), program.stream(), 2
+    program.ok("cuStreamBeginCapture_v2", stream, relaxed)
+    graph = program.ok("cuStreamEndCapture", stream, OUT)
+    program.ok("cuStreamBeginRecaptureToGraph", stream, relaxed, graph, 0, 0)
+    program.free(pointer)
+    assert program.figure("host") == 32 * MIB
+    program.ok("cuStreamEndCapture", stream, OUT)
+    assert (program.figure("host"), program.figure("invalidated_captures")) == (0, 0)
+
+
 def round_up(size, unit):
     return -(-size // unit) * unit
 

@@ -6,7 +6,7 @@ use vramcap_core::ledger::Kind;
 use vramcap_core::report::{Device, LimitChange, Report};
 use vramcap_core::size::Human;
 
-use super::html::Escaped;
+use super::escaped::Escaped;
 use crate::verdict::text::{Span, asked, asker, counted};
 
 const WIDTH: f64 = 960.0;

@@ -1,27 +1,14 @@
 //! The explanation as one page, which has no script and loads nothing.
 
-use std::fmt;
 use std::io::{self, Write};
 
 use vramcap_core::report::Report;
-use vramcap_core::text::printable;
 
+use super::escaped::Escaped;
 use super::{Changes, Table, chart};
 use crate::verdict::{Cause, Verdict};
 
 const STYLE: &str = include_str!("page.css");
-
-/// Text that stays text, in an element or in a quoted attribute.
-pub(super) struct Escaped<'a>(pub &'a str);
-
-impl fmt::Display for Escaped<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        printable(self.0).chars().try_for_each(|c| match c {
-            '<' | '>' | '&' | '"' | '\'' => write!(out, "&#{};", u32::from(c)),
-            _ => write!(out, "{c}"),
-        })
-    }
-}
 
 /// Escaped, with what stands between backticks as code.
 fn prose(text: &str) -> String {

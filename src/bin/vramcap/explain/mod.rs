@@ -2,6 +2,7 @@
 
 mod baseline;
 mod chart;
+mod escaped;
 pub mod html;
 pub mod text;
 
