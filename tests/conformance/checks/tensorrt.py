@@ -60,9 +60,9 @@ def measure(machine: Machine, size: int, flags: str = "") -> Json:
     """A build that aborts has still been measured, so its exit status is only recorded."""
     report = machine.scratch / "tensorrt.json"
     report.unlink(missing_ok=True)
-    words = ["--report", report, *flags.split()]
-    command = [machine.vramcap, "run", *words, "--", *machine.call(build, machine.dry_run, size)]
-    run = machine.execute(command)
+    words = ["--report", str(report), *flags.split()]
+    job = machine.call(build, machine.dry_run, size)
+    run = machine.execute([machine.vramcap, "run", *words, "--", *job])
     run.raise_if_skipped()
     devices = json.loads(report.read_text())["devices"]
     expect(devices and "Traceback" not in run.output, run.describe())
