@@ -53,7 +53,7 @@ def test_metrics_follow_the_card_and_end_with_the_group(bench):
         scraped = samples(server)
         assert {series: scraped.get(series) for series in expected} == expected
         manual = (ROOT / "docs/monitoring.md").read_text()
-        documented = set(re.findall(r"^\| `(vramcap_\w+)`", manual, re.MULTILINE))
+        documented = set(re.findall(r"`(vramcap_\w+)`", manual))
         assert {series.partition("{")[0] for series in scraped} == documented
         kill(program)
         assert not any("team" in series for series in samples(server))

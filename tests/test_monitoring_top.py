@@ -75,7 +75,7 @@ def test_top_scrolls_and_survives_a_tiny_window(bench):
     for name in "first", "second", "third":
         bench.capped(group=name)
     with top(bench, rows=10) as terminal:
-        first_page = terminal.showing(r"lines 1 to 9 of \d+")
+        first_page = terminal.showing(r"(?s)Card 0.*lines 1 to 9 of \d+")
         count = int(re.search(r"1 to 9 of (\d+)", first_page)[1])
         assert "third" not in first_page
         terminal.tmux("send-keys", "End")

@@ -261,8 +261,8 @@ def test_wsl_has_a_thin_loader_and_grants_past_the_card(cu):
     assert cu.refusal("cuMemHostAlloc", 501 * MIB, 3) == 2
     cu.get("cuMemAlloc_v2", 13 * GIB)
     assert pynvml.nvmlDeviceGetMemoryInfo(nvml_card()).free == 0
-    with pytest.raises(pynvml.NVMLError_NotSupported):
-        pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_card())
+    (listed,) = pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_card())
+    assert (listed.pid, listed.usedGpuMemory) == (os.getpid(), None)
 
 
 @scenario()

@@ -303,7 +303,15 @@ impl<'a> Shortage<'a> {
     fn missed(&self) -> (Cause, String, Vec<Step>) {
         let mut steps: Vec<Step> = self.higher_limit().into_iter().collect();
         let fits_the_card = !steps.is_empty();
-        steps.extend(self.spill());
+        // There a higher limit comes with spill already.
+        let has_spill = |step: &Step| {
+            step.flags
+                .as_ref()
+                .is_some_and(|it| it.contains("--spill "))
+        };
+        if !steps.iter().any(has_spill) {
+            steps.extend(self.spill());
+        }
         let is_near = fits_the_card || self.is_within_reach_of_spill();
         if !fits_the_card {
             steps.push(Step::advice(NEED_LESS));
