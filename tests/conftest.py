@@ -9,9 +9,11 @@ import pytest
 from support import BUILD, VRAMCAP
 from support.program import PUPPET, Program
 
+# Root's `run` passes over a folder that others cannot enter, and would then differ from `env`.
+IS_CLOSED = os.geteuid() == 0 and any(not it.stat().st_mode & 1 for it in BUILD.parents)
 BASE_ENVIRONMENT = {
     "PATH": os.environ["PATH"],
-    "XDG_DATA_HOME": str(BUILD / "test-data"),
+    "XDG_DATA_HOME": "/var/tmp/vramcap-test-data" if IS_CLOSED else str(BUILD / "test-data"),
     "LANG": "C.UTF-8",
 }
 
