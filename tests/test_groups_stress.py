@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 from support import GIB, MIB, VRAMCAP, wait_until
@@ -23,6 +24,15 @@ def test_racers_never_pass_the_limit_while_they_are_killed_and_stopped(bench):
         assert heir.info() == (limit - figures["held"], limit)
     wait_until(lambda: len(only_group(bench)["members"]) == 1)
     assert_room(heir, limit)
+
+
+def test_a_members_locks_are_mapped_where_they_outlast_the_drivers(bench):
+    """The race above shows the wrong order only on a busy machine."""
+    maps = Path(f"/proc/{bench.capped(group='a/b', limit='1GiB').pid()}/maps").read_text()
+    pages = [line for line in maps.splitlines() if str(bench.folder) in line]
+    assert all(line.endswith(".ledger") for line in pages[:3])
+    sizes = [int(line[13:25], 16) - int(line[:12], 16) for line in pages[:3]]
+    assert sizes == [4096] * 3
 
 
 def test_a_group_that_keeps_ending_and_starting_is_never_there_twice(bench):

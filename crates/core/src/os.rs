@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub fn user_id() -> u32 {
     // SAFETY: geteuid has no preconditions.
@@ -194,6 +195,7 @@ unsafe impl<T: Shareable> Sync for Mapping<T> {}
 impl<T: Shareable> Mapping<T> {
     pub(crate) fn private() -> io::Result<Self> {
         Self::new(
+            0,
             libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
             -1,
         )
@@ -201,14 +203,14 @@ impl<T: Shareable> Mapping<T> {
 
     /// Before the first use, the caller has checked that `file` is as long as a `T`.
     pub(crate) fn shared(file: &File) -> io::Result<Self> {
-        Self::new(libc::MAP_SHARED, file.as_raw_fd())
+        Self::new(0, libc::MAP_SHARED, file.as_raw_fd())
     }
 
-    fn new(flags: libc::c_int, descriptor: libc::c_int) -> io::Result<Self> {
+    fn new(hint: u64, flags: libc::c_int, descriptor: libc::c_int) -> io::Result<Self> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping, at an address that the kernel picks, disturbs nothing.
+        // SAFETY: a new mapping, at the hint only if that is free, disturbs nothing.
         let address =
-            unsafe { libc::mmap(null_mut(), size_of::<T>(), access, flags, descriptor, 0) };
+            unsafe { libc::mmap(hint as _, size_of::<T>(), access, flags, descriptor, 0) };
         let address = NonNull::new(address).filter(|_| address != libc::MAP_FAILED);
         address
             .map(|address| Self(address.cast()))
@@ -243,7 +245,11 @@ pub(crate) struct HeldByte {
 
 impl HeldByte {
     pub(crate) fn lock(file: File, byte: u64) -> io::Result<Self> {
-        let mapping = Mapping::<AtomicU64>::shared(&file)?;
+        // At death Linux lets go of mapped files from the highest address down. Below the driver's
+        // mappings, the lock outlasts them, and our bytes are not handed on while the card has them.
+        static NEXT_HINT: AtomicU64 = AtomicU64::new(0x6800_0000_0000);
+        let hint = NEXT_HINT.fetch_add(4096, Relaxed);
+        let mapping = Mapping::<AtomicU64>::new(hint, libc::MAP_SHARED, file.as_raw_fd())?;
         // SAFETY: the range is the mapping's own.
         check(unsafe { libc::madvise(mapping.0.as_ptr().cast(), 1, libc::MADV_DONTFORK) })?;
         try_lock_byte(&file, byte)?;
