@@ -5,7 +5,7 @@ import random
 import struct
 
 import pytest
-from support import GIB, MIB, OUT_OF_MEMORY
+from support import GIB, MIB, OUT_OF_MEMORY, round_up
 from support.jobs import REPLAY, job, run_reported, verdict
 from support.program import OUT, allocation_properties
 
@@ -135,10 +135,6 @@ def test_a_free_during_a_recapture_is_put_off_until_it_ends(bench):
     assert program.figure("host") == 32 * MIB
     program.ok("cuStreamEndCapture", stream, OUT)
     assert (program.figure("host"), program.figure("invalidated_captures")) == (0, 0)
-
-
-def round_up(size, unit):
-    return -(-size // unit) * unit
 
 
 def request_of(program, stream, kind, size):

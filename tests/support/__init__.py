@@ -14,6 +14,10 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 OUT_OF_MEMORY = 2
 
 
+def round_up(size, unit):
+    return -(-size // unit) * unit
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+from support import round_up
 from support.program import allocation_properties, array_shape, pool_properties
 
 MIB = 1 << 20
@@ -44,10 +45,6 @@ def make(name, *arguments):
 
 def figure(card, name):
     return driver.vramcapSimRead(card, name.encode())
-
-
-def round_up(size, unit):
-    return -(-size // unit) * unit
 
 
 class Worker:

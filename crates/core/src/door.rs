@@ -53,13 +53,12 @@ impl Door {
         {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let ledgers = || chain.groups.iter().chain(&chain.trees);
-        for ledger in ledgers() {
+        for ledger in chain.ledgers() {
             for file in ledger.open_for_guest()? {
                 send(&caller, b"f", Some(&file))?;
             }
         }
-        let names: Vec<&str> = ledgers().filter_map(Ledger::group).collect();
+        let names: Vec<&str> = chain.ledgers().filter_map(Ledger::group).collect();
         send(&caller, format!(" {}", names.join(" ")).as_bytes(), None)
     }
 }

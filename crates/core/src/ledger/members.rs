@@ -22,6 +22,13 @@ pub struct Chain {
     pub place: Option<Place>,
 }
 
+impl Chain {
+    /// Its groups, and then the trees.
+    pub fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        self.groups.iter().chain(&self.trees)
+    }
+}
+
 /// A slot that this process has taken in one ledger.
 pub(super) struct Seat {
     pub index: usize,
@@ -39,7 +46,7 @@ pub struct Member {
 
 impl Member {
     pub fn new(chain: Chain, process_name: &str, label: &Label) -> io::Result<Self> {
-        let ledgers = chain.groups.iter().chain(&chain.trees);
+        let ledgers = chain.ledgers();
         let seats = ledgers.map(|ledger| ledger.take_seat(process_name, label, |_| ()));
         let seats = seats.collect::<io::Result<_>>()?;
         Ok(Self { chain, seats })
@@ -56,7 +63,7 @@ impl Member {
 
     /// Its groups, and then the trees.
     pub fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
-        self.chain.groups.iter().chain(&self.chain.trees)
+        self.chain.ledgers()
     }
 
     pub(super) fn seats(&self) -> impl Iterator<Item = (&Ledger, &Seat)> {
