@@ -1,7 +1,7 @@
 //! Decides what each request gets: admit, trim, spill or refuse. Safe Rust, with no symbols in it.
 //!
 //! The program's own call arrives as a closure. Each component keeps its state private, behind a
-//! plain mutex that is not held while the device is waited for. A module imports only from those
+//! mutex that is not held while the device is waited for. A module imports only from those
 //! that are declared above it here.
 
 #![forbid(unsafe_code)]

@@ -2,13 +2,14 @@
 //!
 //! The preloaded library writes the ledger; the command only reads it, apart from its budget.
 //! Imports run one way: `reserve` and `join`, `in_force` and `door`, `report` and `settings`,
-//! `snapshot` and `group`, `ledger`, `budget`, `key`, then sizes, text and `os`.
+//! `snapshot` and `group`, `ledger`, `budget`, `key`, then sizes, text, `brief` and `os`.
 
 #![deny(unsafe_code)]
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("vramcap runs on x86-64 Linux with glibc only (WSL included)");
 
+pub mod brief;
 pub mod budget;
 #[allow(unsafe_code)]
 pub mod door;

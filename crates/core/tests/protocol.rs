@@ -1,7 +1,8 @@
 //! Model-checks the reservation protocol. Members take turns at every access to a shared word,
 //! and one of them stops or dies before any one of its accesses.
 //!
-//! Every access in the protocol is sequentially consistent, so interleavings are all there is.
+//! A member writes its own figure plainly, and others rely on it only after that member's next move
+//! of the total. Every other access is sequentially consistent, so interleavings are all there is.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -161,7 +162,7 @@ impl<'a> Process<'a> {
         });
         let share = Share {
             total: &total,
-            held: &held,
+            held,
         };
         let sum_with = |mistake| {
             let stale = (world.mistake == Some(mistake)).then(|| self.sum());

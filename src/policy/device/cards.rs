@@ -1,6 +1,6 @@
 //! The cards that this process has met, through CUDA or NVML. A card is known by its UUID.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use once_cell::race::OnceBool;
 use tracing::error;
@@ -12,7 +12,6 @@ use vramcap_core::size::MIB;
 use crate::driver::abi::*;
 use crate::driver::memory::vmm;
 use crate::driver::{Outcome, device, nvml};
-use crate::policy::base::lock;
 
 /// What is assumed where the driver has no granularity to tell.
 const USUAL_PAGE: u64 = 2 * MIB;
@@ -104,7 +103,7 @@ impl<T> PerCard<T> {
 
 pub struct Cards {
     member: &'static Member,
-    known: Mutex<Vec<&'static Card>>,
+    known: PerCard<&'static Card>,
     has_nvml: OnceBool,
 }
 
@@ -112,17 +111,17 @@ impl Cards {
     pub fn new(member: &'static Member) -> Self {
         Self {
             member,
-            known: Mutex::default(),
+            known: PerCard::default(),
             has_nvml: OnceBool::new(),
         }
     }
 
-    pub fn all(&self) -> Vec<&'static Card> {
-        lock(&self.known).clone()
+    pub fn all(&self) -> impl Iterator<Item = &'static Card> {
+        self.known.all().copied()
     }
 
     fn find(&self, test: impl Fn(&Card) -> bool) -> Option<&'static Card> {
-        lock(&self.known).iter().copied().find(|card| test(card))
+        self.all().find(|card| test(card))
     }
 
     /// The card behind a CUDA device, if it has been met.
@@ -177,10 +176,8 @@ impl Cards {
             .inspect_err(|cause| error!("cannot account for device {}: {cause}", identity.index))
             .ok()?;
         let (ledger, id) = (self.member.ledger(), account.card());
-        let mut known = lock(&self.known);
-        let found = known.iter().copied().find(|card| card.id == id);
-        let card = found.unwrap_or_else(|| {
-            let card = &*Box::leak(Box::new(Card {
+        let card = *self.known.0[id.index()].get_or_init(|| {
+            Box::leak(Box::new(Card {
                 id,
                 ledger,
                 account,
@@ -188,11 +185,8 @@ impl Cards {
                 nvml,
                 in_cuda: OnceLock::new(),
                 others: OnceLock::new(),
-            }));
-            known.push(card);
-            card
+            }))
         });
-        drop(known);
         card.take_first_look(|| nvml?.free());
         Some(card)
     }

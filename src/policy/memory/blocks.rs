@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 use tracing::trace;
+use vramcap_core::brief::Brief;
 use vramcap_core::ledger::{Kind, NameId, Reservation};
 
 use super::pools::Lease;
@@ -49,7 +50,7 @@ impl Owned {
 
 #[derive(Default)]
 pub struct Blocks {
-    record: Mutex<Record>,
+    record: Brief<Record>,
     /// Held by the one block that counts on a gap. Only a block that would otherwise be refused
     /// waits for it.
     claiming: Mutex<()>,
@@ -79,13 +80,13 @@ impl Blocks {
             // With no room for a new page, a small block may still fit in an old one.
             Err(Denial::Ours) if is_small(card, size) => {
                 let _alone = lock(&self.claiming);
-                if !lock(&self.record).claim_gap(card, family, size) {
+                if !self.record.lock().claim_gap(card, family, size) {
                     return Err(Denial::Ours);
                 }
                 let placed = unsettled::during(|| {
                     place(0).and_then(|(made, reserved)| self.add(request, family, made, reserved))
                 });
-                lock(&self.record).pages.claim_ended();
+                self.record.lock().pages.claim_ended();
                 placed
             }
             Err(denial) => Err(denial),
@@ -110,7 +111,7 @@ impl Blocks {
             library: request.holder(size),
         };
         loop {
-            let added = lock(&self.record).add(address, block, reserved);
+            let added = self.record.lock().add(address, block, reserved);
             reserved = match added {
                 Ok(address) => {
                     trace!("allocated {size} bytes at {address:#x}");
@@ -134,7 +135,7 @@ impl Blocks {
     }
 
     pub fn add_pooled(&self, address: CUdeviceptr, lease: Lease) {
-        lock(&self.record).insert(address, Block::Pooled(lease));
+        self.record.lock().insert(address, Block::Pooled(lease));
     }
 
     /// Frees a block, in stream order if there is a `stream`. None if it is not on record.
@@ -145,7 +146,7 @@ impl Blocks {
         call: impl Fn() -> Outcome,
     ) -> Option<Outcome> {
         // Off the record first: the address may be handed out again before the call returns.
-        let mut record = lock(&self.record);
+        let mut record = self.record.lock();
         let block = record.blocks.remove(&address)?;
         let freed = match block {
             Block::Owned(small) if small.is_small() => {
@@ -153,7 +154,7 @@ impl Blocks {
                 record.pages.free_began(place);
                 drop(record);
                 let outcome = call();
-                let mut record = lock(&self.record);
+                let mut record = self.record.lock();
                 record.pages.free_ended(place);
                 outcome.map(|()| record.pages.leave(small.card, place))
             }
@@ -182,7 +183,7 @@ impl Blocks {
                 Ok(())
             }
             Err(code) => {
-                lock(&self.record).insert(address, block);
+                self.record.lock().insert(address, block);
                 Err(code)
             }
         })
@@ -190,7 +191,7 @@ impl Blocks {
 
     /// Whether a page may have gone from the card while it is still on record.
     pub fn is_freeing(&self) -> bool {
-        lock(&self.record).pages.is_freeing()
+        self.record.lock().pages.is_freeing()
     }
 
     /// Credits the queued frees that their streams have reached.
@@ -200,14 +201,14 @@ impl Blocks {
 
     /// Credits a block that went without our seeing it.
     pub fn forget(&self, address: CUdeviceptr) {
-        let mut record = lock(&self.record);
+        let mut record = self.record.lock();
         let block = record.blocks.remove(&address);
         record.credit(address, block);
     }
 
     pub fn contexts_ended(&self, ended: &[Context]) {
         let has_ended = |id| ended.iter().any(|context| context.id == id);
-        let mut record = lock(&self.record);
+        let mut record = self.record.lock();
         let is_gone =
             |_: &_, block: &mut _| matches!(block, Block::Owned(it) if has_ended(it.context));
         for (address, block) in record.blocks.extract_if(is_gone).collect::<Vec<_>>() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use vramcap_core::brief::Brief;
 use vramcap_core::ledger::{Charge, Kind, Reservation};
 use vramcap_core::size::MIB;
 
@@ -37,7 +38,7 @@ pub struct Pool {
     /// Blocks that may be exported cannot come from our host pool in its stead.
     pub is_shareable: bool,
     pools: &'static Pools,
-    state: Mutex<State>,
+    state: Brief<State>,
     /// Shared during a trim, which can be slow, so that only destroying the pool waits for one.
     trimming: RwLock<()>,
 }
@@ -62,7 +63,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(pool: Arc<Pool>, size: u64) -> Self {
-        lock(&pool.state).wanted += size;
+        pool.state.lock().wanted += size;
         Self {
             pool,
             size,
@@ -76,7 +77,7 @@ impl Lease {
 
     /// How much of the block the reserve cannot cover.
     pub fn growth(&self) -> u64 {
-        let state = lock(&self.pool.state);
+        let state = self.pool.state.lock();
         state
             .wanted
             .saturating_sub(state.reserve.bytes())
@@ -91,25 +92,25 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut state = lock(&self.pool.state);
+        let mut state = self.pool.state.lock();
         state.wanted -= self.size;
         state.too_large.take_if(|_| self.is_granted);
         if !std::mem::replace(&mut state.is_listed_as_freed, true) && !state.is_destroyed {
             drop(state);
-            lock(&self.pool.pools.table).freed.push(self.pool.handle);
+            self.pool.pools.table.lock().freed.push(self.pool.handle);
         }
     }
 }
 
 impl Pool {
     fn idle(&self) -> u64 {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.reserve.bytes().saturating_sub(state.wanted)
     }
 
     /// Follows the driver's figure, after a request if there was one. Returns the growth.
     fn read_reserve(&self, request: Option<(&Request, Reservation<'static>)>) -> u64 {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.is_destroyed {
             return 0;
         }
@@ -140,7 +141,7 @@ impl Pool {
 
     pub fn trim(&self) {
         let trimming = self.trimming.read().unwrap_or_else(PoisonError::into_inner);
-        let state = lock(&self.state);
+        let state = self.state.lock();
         // Not only with idle bytes: the request that is about to be refused counts as wanted.
         let may_shrink = !state.is_destroyed && state.reserve.bytes() > 0;
         drop(state);
@@ -163,7 +164,7 @@ impl Pool {
             .trimming
             .write()
             .unwrap_or_else(PoisonError::into_inner);
-        lock(&self.state).is_destroyed = is_destroyed;
+        self.state.lock().is_destroyed = is_destroyed;
     }
 }
 
@@ -183,7 +184,7 @@ impl Steps {
 
 #[derive(Default)]
 pub struct Pools {
-    table: Mutex<Table>,
+    table: Brief<Table>,
     /// For each [`Place`].
     steps: Mutex<[Steps; 3]>,
 }
@@ -201,15 +202,15 @@ struct Table {
 
 impl Pools {
     pub fn find(&self, handle: CUmemoryPool) -> Option<Arc<Pool>> {
-        lock(&self.table).living.get(&handle).cloned()
+        self.table.lock().living.get(&handle).cloned()
     }
 
     pub fn add_uncharged(&self, handle: CUmemoryPool) {
-        lock(&self.table).uncharged.insert(handle);
+        self.table.lock().uncharged.insert(handle);
     }
 
     pub fn is_uncharged(&self, handle: CUmemoryPool) -> bool {
-        lock(&self.table).uncharged.contains(&handle)
+        self.table.lock().uncharged.contains(&handle)
     }
 
     /// Finds or makes the handle's entry.
@@ -238,10 +239,10 @@ impl Pools {
             place,
             is_shareable,
             pools: self,
-            state: Mutex::new(state),
+            state: Brief::new(state),
             trimming: RwLock::default(),
         };
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         table.living.entry(handle).or_insert(Arc::new(pool)).clone()
     }
 
@@ -272,7 +273,7 @@ impl Pools {
         let mut lease = Lease::new(pool, request.size);
         let pool = lease.pool();
         // It would overshoot again, and the driver may not have taken the last excess back yet.
-        let too_large = lock(&pool.state).too_large;
+        let too_large = pool.state.lock().too_large;
         if too_large.is_some_and(|least| request.size >= least) {
             let whole = request.place(|| request.size, || Ok(()));
             drop(whole?);
@@ -282,7 +283,7 @@ impl Pools {
         // Idle bytes in pieces too small to use make the pool grow by more than was admitted.
         let is_unexpected = lease.commit(request, reserved) > expected && expected < request.size;
         if is_unexpected && request.is_past(pool.chunk()) {
-            lock(&pool.state).too_large = Some(request.size);
+            pool.state.lock().too_large = Some(request.size);
             let _ = pool::free(address, stream);
             stream::poll(stream);
             pool.trim();
@@ -293,8 +294,8 @@ impl Pools {
     }
 
     pub fn destroy(&self, handle: CUmemoryPool, call: impl Fn() -> Outcome) -> Outcome {
-        let Some(pool) = lock(&self.table).living.remove(&handle) else {
-            let was_known = lock(&self.table).uncharged.remove(&handle);
+        let Some(pool) = self.table.lock().living.remove(&handle) else {
+            let was_known = self.table.lock().uncharged.remove(&handle);
             return call().inspect_err(|_| _ = was_known.then(|| self.add_uncharged(handle)));
         };
         pool.read_reserve(None);
@@ -302,13 +303,13 @@ impl Pools {
         unsettled::during(move || {
             call().inspect_err(|_| {
                 pool.set_destroyed(false);
-                lock(&self.table).living.insert(handle, pool);
+                self.table.lock().living.insert(handle, pool);
             })
         })
     }
 
     fn on(&self, card: &Card) -> Vec<Arc<Pool>> {
-        let table = lock(&self.table);
+        let table = self.table.lock();
         let pools = table.living.values().filter(|pool| pool.card.id == card.id);
         pools.cloned().collect()
     }
@@ -320,7 +321,7 @@ impl Pools {
 
     /// Pools shrink at a synchronisation, and other members may be waiting for the bytes.
     pub fn synchronised(&self) {
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let Table {
             living,
             freed,
@@ -340,7 +341,7 @@ impl Pools {
             .collect();
         drop(table);
         for pool in pools {
-            lock(&pool.state).is_listed_as_freed = false;
+            pool.state.lock().is_listed_as_freed = false;
             pool.read_if_idle();
         }
     }

@@ -1,12 +1,13 @@
 //! Virtual memory: a handle is charged its size until every reference and every mapping is gone.
 //!
-//! Each of those holds an `Arc` of the allocation. Imported handles are not on record, so they cost
-//! nothing: the exporter pays.
+//! Once it is mapped, each of those holds an `Arc` of the allocation. Imported handles are not on
+//! record, so they cost nothing: the exporter pays.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use vramcap_core::brief::Brief;
 use vramcap_core::ledger::{Charge, Kind};
 
 use super::split::{SpilledRange, Split};
@@ -14,7 +15,7 @@ use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, vmm};
 use crate::policy::admit::Request;
-use crate::policy::base::{ABSURD, Granted, lock};
+use crate::policy::base::{ABSURD, Granted};
 use crate::policy::refusals::Denial;
 use crate::policy::unsettled;
 
@@ -33,22 +34,41 @@ impl Allocation {
     }
 }
 
+/// What a handle stands for.
+enum Named {
+    /// Never mapped. Among very many handles, an `Arc` would cost each release a cache miss.
+    Alone(Charge),
+    /// With the number of the program's references.
+    Shared(Arc<Allocation>, u32),
+}
+
+impl Named {
+    fn share(&mut self) -> Arc<Allocation> {
+        let allocation = match self {
+            Self::Shared(allocation, _) => return allocation.clone(),
+            Self::Alone(charge) => Arc::new(Allocation::OnCard(charge.take())),
+        };
+        *self = Self::Shared(allocation.clone(), 1);
+        allocation
+    }
+}
+
+/// With its length.
+type Mapping = (Arc<Allocation>, u64);
+
 /// The part of an array that a tile mapping covers.
 type Region = (u32, [u64; 4]);
 
 #[derive(Default)]
 pub struct Vmm {
-    record: Mutex<Record>,
+    record: Brief<Record>,
 }
 
 #[derive(Default)]
 struct Record {
     /// The handles that the program has a reference to.
-    handles: FxHashMap<MemoryHandle, Arc<Allocation>>,
-    /// How many more references it has, where it has several.
-    retained: FxHashMap<MemoryHandle, u32>,
-    /// With their length.
-    mappings: BTreeMap<CUdeviceptr, (Arc<Allocation>, u64)>,
+    handles: FxHashMap<MemoryHandle, Named>,
+    mappings: BTreeMap<CUdeviceptr, Mapping>,
     tiles: FxHashMap<usize, FxHashMap<Region, Arc<Allocation>>>,
 }
 
@@ -59,13 +79,33 @@ impl Record {
         (address - start < *length).then_some((*start, *length, allocation))
     }
 
-    fn take_reference(&mut self, handle: MemoryHandle) -> Option<Arc<Allocation>> {
-        let Some(more) = self.retained.remove(&handle) else {
-            return self.handles.remove(&handle);
+    fn take_reference(&mut self, handle: MemoryHandle) -> Option<Named> {
+        let named = self.handles.remove(&handle)?;
+        if let Named::Shared(allocation, count @ 2..) = &named {
+            self.handles
+                .insert(handle, Named::Shared(allocation.clone(), count - 1));
+        }
+        Some(named)
+    }
+
+    /// The driver sees two mappings in a split one, and would let the program take half.
+    fn take_mappings(
+        &mut self,
+        start: CUdeviceptr,
+        end: CUdeviceptr,
+    ) -> Outcome<Vec<(CUdeviceptr, Mapping)>> {
+        let cuts_a_split = |edge| {
+            let mapping = self.mapping_at(edge);
+            mapping.is_some_and(|(start, _, it)| start != edge && it.split().is_some())
         };
-        self.retained
-            .extend((more > 1).then_some((handle, more - 1)));
-        self.handles.get(&handle).cloned()
+        if cuts_a_split(start) || cuts_a_split(end) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        let take_first = || {
+            let first = *self.mappings.range(start..end).next()?.0;
+            self.mappings.remove_entry(&first)
+        };
+        Ok(std::iter::from_fn(take_first).collect())
     }
 }
 
@@ -104,7 +144,7 @@ impl Vmm {
             placed => placed?,
         };
         let charge = Charge::of(reserved, Kind::Vmm, request.holder(size));
-        self.add_reference(handle, Arc::new(Allocation::OnCard(charge)));
+        self.add_alone(handle, charge);
         Ok(())
     }
 
@@ -115,37 +155,48 @@ impl Vmm {
         handle
     }
 
+    /// Whatever the value stood for before was released without our seeing it.
+    fn add_alone(&self, handle: MemoryHandle, charge: Charge) {
+        let _stale = self
+            .record
+            .lock()
+            .handles
+            .insert(handle, Named::Alone(charge));
+    }
+
     fn add_reference(&self, handle: MemoryHandle, allocation: Arc<Allocation>) {
-        let mut record = lock(&self.record);
-        match record.handles.insert(handle, allocation.clone()) {
-            Some(known) if Arc::ptr_eq(&known, &allocation) => {
-                *record.retained.entry(handle).or_default() += 1;
-            }
-            // The value stood for another allocation, which was released without our seeing it.
-            Some(stale) => {
-                record.retained.remove(&handle);
-                drop((record, stale));
-            }
-            None => {}
-        }
+        let mut record = self.record.lock();
+        let count = match record.handles.get(&handle) {
+            Some(Named::Shared(known, count)) if Arc::ptr_eq(known, &allocation) => count + 1,
+            _ => 1,
+        };
+        let stale = record
+            .handles
+            .insert(handle, Named::Shared(allocation, count));
+        drop((record, stale));
     }
 
     pub fn release(&self, handle: MemoryHandle, call: impl Fn() -> Outcome) -> Outcome {
         // Off the record first: the value may be handed out again before the call returns.
-        let Some(mut allocation) = lock(&self.record).take_reference(handle) else {
-            return call();
+        let named = self.record.lock().take_reference(handle);
+        let mut charge = match named {
+            None => return call(),
+            Some(Named::Alone(charge)) => charge,
+            Some(Named::Shared(mut allocation, _)) => match Arc::get_mut(&mut allocation) {
+                Some(Allocation::OnCard(charge)) => charge.take(),
+                _ => {
+                    return unsettled::during(move || match allocation.split() {
+                        // A split keeps the driver's references to its parts for as long as it lives.
+                        Some(_) => Ok(()),
+                        None => call().inspect_err(|_| self.add_reference(handle, allocation)),
+                    });
+                }
+            },
         };
-        if let Some(Allocation::OnCard(charge)) = Arc::get_mut(&mut allocation) {
-            let bytes = charge.withdraw_all();
-            let Err(code) = call() else { return Ok(()) };
+        let bytes = charge.withdraw_all();
+        call().inspect_err(|_| {
             charge.restore(bytes);
-            self.add_reference(handle, allocation);
-            return Err(code);
-        }
-        unsettled::during(move || match allocation.split() {
-            // A split keeps the driver's references to its parts for as long as it lives.
-            Some(_) => Ok(()),
-            None => call().inspect_err(|_| self.add_reference(handle, allocation)),
+            self.add_alone(handle, charge);
         })
     }
 
@@ -155,7 +206,9 @@ impl Vmm {
         address: CUdeviceptr,
         call: impl Fn() -> Outcome<MemoryHandle>,
     ) -> Outcome<Granted<MemoryHandle>> {
-        let mapped = lock(&self.record)
+        let mapped = self
+            .record
+            .lock()
             .mapping_at(address)
             .map(|(.., it)| it.clone());
         let Some(allocation) = mapped else {
@@ -167,7 +220,11 @@ impl Vmm {
     }
 
     fn named(&self, handle: MemoryHandle) -> Option<Arc<Allocation>> {
-        lock(&self.record).handles.get(&handle).cloned()
+        self.record
+            .lock()
+            .handles
+            .get_mut(&handle)
+            .map(Named::share)
     }
 
     pub fn map(
@@ -183,7 +240,9 @@ impl Vmm {
         };
         let split = allocation.split();
         split.map_or_else(call, |split| split.map(address, size, offset))?;
-        let _stale = lock(&self.record)
+        let _stale = self
+            .record
+            .lock()
             .mappings
             .insert(address, (allocation, size));
         Ok(())
@@ -191,23 +250,23 @@ impl Vmm {
 
     /// One call may cover many mappings.
     pub fn unmap(&self, address: CUdeviceptr, size: u64, call: impl Fn() -> Outcome) -> Outcome {
-        let range = address..address.saturating_add(size);
-        let mut record = lock(&self.record);
-        // The driver sees two mappings in a split one, and would let the program take half.
-        let cuts_a_split = |edge| {
-            let mapping = record.mapping_at(edge);
-            mapping.is_some_and(|(start, _, it)| start != edge && it.split().is_some())
+        let mut record = self.record.lock();
+        let (one, many) = match record.mappings.entry(address) {
+            Entry::Occupied(whole) if whole.get().1 == size => {
+                (Some(whole.remove_entry()), Vec::new())
+            }
+            _ => (
+                None,
+                record.take_mappings(address, address.saturating_add(size))?,
+            ),
         };
-        if cuts_a_split(range.start) || cuts_a_split(range.end) {
-            return Err(CUDA_ERROR_INVALID_VALUE);
-        }
-        let taken: Vec<_> = std::iter::from_fn(|| {
-            let start = *record.mappings.range(range.clone()).next()?.0;
-            record.mappings.remove_entry(&start)
-        })
-        .collect();
         drop(record);
-        let put_back = move |_: &_| lock(&self.record).mappings.extend(taken);
+        let put_back = move |_: &_| {
+            self.record
+                .lock()
+                .mappings
+                .extend(one.into_iter().chain(many))
+        };
         unsettled::during(|| call().inspect_err(put_back))
     }
 
@@ -220,7 +279,7 @@ impl Vmm {
     ) -> Option<Outcome> {
         let end = address.checked_add(size)?;
         let mut edges = Vec::new();
-        for (start, (allocation, _)) in lock(&self.record).mappings.range(address..end) {
+        for (start, (allocation, _)) in self.record.lock().mappings.range(address..end) {
             for (offset, size) in allocation.split().into_iter().flat_map(Split::pieces) {
                 edges.extend([offset, offset + size].map(|edge| end.min(start + edge)));
             }
@@ -243,7 +302,7 @@ impl Vmm {
         call()?;
         for (operation, backing) in operations.iter().zip(backings) {
             let region = (operation.subresourceType, operation.subresource);
-            let mut record = lock(&self.record);
+            let mut record = self.record.lock();
             let tiles = record.tiles.entry(operation.resource).or_default();
             let replaced = match backing {
                 Some(allocation) => tiles.insert(region, allocation),
@@ -255,8 +314,8 @@ impl Vmm {
     }
 
     pub fn destroy_tiled_array(&self, array: usize, call: impl Fn() -> Outcome) -> Outcome {
-        let tiles = lock(&self.record).tiles.remove_entry(&array);
-        let put_back = move |_: &_| lock(&self.record).tiles.extend(tiles);
+        let tiles = self.record.lock().tiles.remove_entry(&array);
+        let put_back = move |_: &_| self.record.lock().tiles.extend(tiles);
         unsettled::during(|| call().inspect_err(put_back))
     }
 
@@ -266,7 +325,7 @@ impl Vmm {
     }
 
     pub fn spilled_range(&self, address: CUdeviceptr) -> Option<SpilledRange> {
-        let record = lock(&self.record);
+        let record = self.record.lock();
         let (start, size, allocation) = record.mapping_at(address)?;
         Some(SpilledRange {
             start,

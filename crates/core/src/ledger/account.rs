@@ -3,13 +3,13 @@
 
 use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::layout::Holding;
 use super::level::Level;
-use super::protocol::{Counter, Levels, MAX_BYTES, reserve_across};
+use super::protocol::{Counter, Levels, MAX_BYTES, Own, reserve_across};
 use super::tree::Standing;
 use super::{ByKind, CardId, Ceilings, Kind, Ledger, Member, NameId, Place, Reservation};
+use crate::brief::Brief;
 use crate::per_device::Identity;
 
 pub struct Account<'a> {
@@ -17,7 +17,8 @@ pub struct Account<'a> {
     levels: Vec<Level<'a>>,
     /// Given if the last of `levels` is the root.
     place: Option<&'a Place>,
-    /// Odd while someone is waiting to see whether the record changes.
+    turn: &'a Brief<()>,
+    /// Counts the changes to the record.
     changes: AtomicU64,
 }
 
@@ -46,6 +47,7 @@ impl Member {
             io::Result::Ok(Account {
                 levels,
                 place,
+                turn: &self.turn,
                 changes,
             })
         };
@@ -123,7 +125,18 @@ impl<'a> Account<'a> {
 
     /// Where it stands among the reserves, as if it had `claimed` less. None if the card has none.
     pub fn standing(&self, ceilings: &Ceilings, claimed: u64) -> Option<Standing> {
-        let (place, root) = self.root().filter(|(place, _)| place.has_promises())?;
+        let root = self.root().filter(|(place, _)| place.has_promises());
+        root.and_then(|root| self.standing_in(root, ceilings, claimed))
+    }
+
+    /// Out of line, as every request asks three times and few cards have reserves.
+    #[cold]
+    fn standing_in(
+        &self,
+        (place, root): (&Place, &Level),
+        ceilings: &Ceilings,
+        claimed: u64,
+    ) -> Option<Standing> {
         let ceilings = Ceilings {
             root: ceilings.root.min(self.own().ledger.real_total(self.card())),
             ..*ceilings
@@ -222,40 +235,28 @@ impl<'a> Account<'a> {
     /// Turns recorded bytes back into a reservation: drop it once the driver has freed them, or
     /// commit it again if the driver would not.
     pub fn withdraw(&self, bytes: u64, kind: Kind, library: NameId) -> Reservation<'_> {
-        self.shift_record(-(bytes as i64), kind, library);
-        self.note_change();
+        self.record(-(bytes as i64), kind, library);
         Reservation::of(self, bytes)
     }
 
-    pub(super) fn record(&self, bytes: u64, kind: Kind, library: NameId) {
-        self.note_change();
-        self.shift_record(bytes as i64, kind, library);
-    }
-
-    fn shift_record(&self, by: i64, kind: Kind, library: NameId) {
-        for level in self.recording() {
-            level.record(by, kind, || {
-                level.ledger.translate(library, self.own().ledger)
-            });
+    pub(super) fn record(&self, by: i64, kind: Kind, library: NameId) {
+        let (levels, turn) = (self.recording(), self.turn.lock());
+        Own(&self.changes).shift(1);
+        levels.iter().for_each(|level| level.record(by, kind));
+        drop(turn);
+        for level in levels.iter().filter(|level| level.must_follow(by)) {
+            level.follow_record(by, || level.ledger.translate(library, self.own().ledger));
         }
     }
 
     /// A number that changes whenever the record does; none while anything is reserved.
-    ///
-    /// It is advanced only while a reservation is open, so two equal readings have no change
-    /// between them.
     pub fn settled_version(&self) -> Option<u64> {
-        let version = self.changes.fetch_or(1, SeqCst) | 1;
-        (self.held() == self.by_kind().sum() && self.changes.load(SeqCst) == version)
-            .then_some(version)
-    }
-
-    fn note_change(&self) {
-        self.changes
-            .change(|version| (version % 2 == 1).then_some(version + 1));
+        let _turn = self.turn.lock();
+        (self.held() == self.by_kind().sum()).then(|| self.changes.read())
     }
 
     pub(super) fn shift_held(&self, by: i64) {
+        let _turn = self.turn.lock();
         self.levels.iter().for_each(|level| level.shift(by));
     }
 
@@ -306,6 +307,10 @@ impl Levels for Attempt<'_> {
             .ceiling(index, self.ceilings)
             .checked_sub(bytes);
         most.is_some_and(|most| !level.is_above(most, sweep))
+    }
+
+    fn turn(&self) -> impl Sized {
+        self.account.turn.lock()
     }
 
     fn claim(&self, index: usize, bytes: u64, is_forced: bool) -> bool {

@@ -32,6 +32,11 @@ impl Charge {
         }
     }
 
+    /// Moves the bytes to a new charge.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::empty(self.account, self.kind))
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }

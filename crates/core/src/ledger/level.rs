@@ -1,11 +1,12 @@
-//! A member's share of one card, or of the host, in one ledger.
+//! A member's share of one card, or of the host, in one ledger. `claim`, `shift` and `record` write
+//! the member's own figures plainly, so they are called only in its turn.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use super::layout::{HOST, Holding, library_key};
 use super::members::Seat;
-use super::protocol::{MAX_BYTES, Share};
+use super::protocol::{MAX_BYTES, Own, Share};
 use super::{CardId, Kind, Ledger, NameId};
 
 pub(super) struct Level<'a> {
@@ -16,7 +17,7 @@ pub(super) struct Level<'a> {
     index: usize,
     pub holding: &'a Holding,
     /// None at a root with no budget, where nobody needs a total.
-    share: Option<Share<'a, AtomicU64>>,
+    share: Option<Share<'a, AtomicU64, Own<'a>>>,
 }
 
 impl<'a> Level<'a> {
@@ -25,7 +26,7 @@ impl<'a> Level<'a> {
         let holding = &ledger.state.slots[seat.index].holdings[index];
         let share = Share {
             total: &ledger.state.totals[index].0.0,
-            held: &holding.held.0,
+            held: Own(&holding.held.0),
         };
         Self {
             ledger,
@@ -55,10 +56,7 @@ impl<'a> Level<'a> {
 
     /// Whether the members hold more than `most`. Adds them up only if the total says that they may.
     pub fn is_above(&self, most: u64, before_adding: impl FnOnce()) -> bool {
-        let Some(share) = &self.share else {
-            return false;
-        };
-        share.cached_total() > most && {
+        self.cached_total() > most && {
             before_adding();
             self.recount();
             self.held_by_all() > most
@@ -77,6 +75,8 @@ impl<'a> Level<'a> {
     /// Whatever the ceiling.
     pub fn shift(&self, by: i64) {
         match &self.share {
+            None if by < 0 => Own(&self.holding.held.0).shift(by),
+            // With no total to move, this is what orders a claim before the look at the reserves.
             None => self.holding.held.shift(by),
             Some(share) if by < 0 => share.release(by.unsigned_abs()),
             Some(share) => share.force(by.unsigned_abs()),
@@ -92,33 +92,45 @@ impl<'a> Level<'a> {
         }
     }
 
-    /// Puts bytes on record, or takes them off. `library` gives the name that this ledger knows.
-    pub fn record(&self, by: i64, kind: Kind, library: impl FnOnce() -> NameId) {
+    /// Puts bytes on record, or takes them off.
+    pub fn record(&self, by: i64, kind: Kind) {
+        let figure = match self.index {
+            HOST => &self.ledger.state.slots[self.seat.index].holdings[self.card.index()].spilled,
+            _ => &self.holding.kinds[kind as usize],
+        };
+        Own(&figure.0).shift(by);
+    }
+
+    /// The cached total only hints at a peak: it also counts the dead, and calls in flight.
+    fn may_be_at_peak(&self) -> bool {
+        self.cached_total() > self.ledger.recent_peak(self.card)
+    }
+
+    fn cached_total(&self) -> u64 {
+        self.share.as_ref().map_or(0, Share::cached_total)
+    }
+
+    pub fn must_follow(&self, by: i64) -> bool {
+        self.index == HOST || self.ledger.is_reporting() || (by > 0 && self.may_be_at_peak())
+    }
+
+    /// Keeps the peaks and the report up with the record. `library` gives this ledger's name for it.
+    #[cold]
+    pub fn follow_record(&self, by: i64, library: impl FnOnce() -> NameId) {
         let (ledger, card) = (self.ledger, self.card);
+        // Of two members that record at once, one must see the other's bytes.
+        fence(SeqCst);
         if self.index == HOST {
-            let slot = &ledger.state.slots[self.seat.index];
-            slot.holdings[card.index()].spilled.shift(by);
             ledger.sweep_if_due();
             ledger.card(card).spilled_peak.raise(ledger.spilled(card));
             return;
         }
-        self.holding.kinds[kind as usize].shift(by);
         if ledger.is_reporting() {
             self.report(by, library());
         }
-        // The cached total only hints at a peak: it also counts the dead, and calls in flight.
-        if by > 0
-            && self
-                .share
-                .as_ref()
-                .is_some_and(|it| it.cached_total() > ledger.recent_peak(card))
-        {
+        if by > 0 && self.may_be_at_peak() {
             ledger.look_for_peak(card, self.seat);
-            if self
-                .share
-                .as_ref()
-                .is_some_and(|it| it.cached_total() > self.held_by_all())
-            {
+            if self.cached_total() > self.held_by_all() {
                 self.recount();
             }
         }

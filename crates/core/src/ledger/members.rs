@@ -7,6 +7,7 @@ use super::annex::{self, Annex};
 use super::history::Holder;
 use super::layout::{Holding, MAX_MEMBERS, Slot, State};
 use super::{ByKind, CardId, Ledger, Place};
+use crate::brief::Brief;
 use crate::label::Label;
 use crate::os::HeldByte;
 
@@ -42,6 +43,8 @@ pub(super) struct Seat {
 pub struct Member {
     chain: Chain,
     seats: Vec<Seat>,
+    /// Held by the thread that is changing this member's figures, and never across a system call.
+    pub(super) turn: Brief<()>,
 }
 
 impl Member {
@@ -49,7 +52,8 @@ impl Member {
         let ledgers = chain.ledgers();
         let seats = ledgers.map(|ledger| ledger.take_seat(process_name, label, |_| ()));
         let seats = seats.collect::<io::Result<_>>()?;
-        Ok(Self { chain, seats })
+        let turn = Brief::default();
+        Ok(Self { chain, seats, turn })
     }
 
     pub fn chain(&self) -> &Chain {

@@ -1,11 +1,13 @@
-//! The reservation protocol: no lock, and right wherever a member stops or dies.
+//! The reservation protocol: no lock between members, and right wherever a member stops or dies.
 //!
 //! Each member's `held` is the truth, and `total` a cache of their sum. A member raises its own
 //! figure before the total, and lowers it after, so the total is never below what the living were
 //! granted. It may be above: then a request takes the slow path, which adds up the members.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+
+use crate::brief::pause;
 
 const BYTES_BITS: u32 = 48;
 /// The most that a total can count. The bits above it mark a recount in progress.
@@ -23,15 +25,42 @@ impl Counter for AtomicU64 {
         self.load(SeqCst)
     }
 
-    fn change(&self, change: impl FnMut(u64) -> Option<u64>) -> bool {
-        self.fetch_update(SeqCst, SeqCst, change).is_ok()
+    fn change(&self, mut change: impl FnMut(u64) -> Option<u64>) -> bool {
+        loop {
+            let before = self.read();
+            match change(before).map(|to| self.compare_exchange(before, to, SeqCst, SeqCst)) {
+                Some(Err(_)) => pause(0),
+                changed => return changed.is_some(),
+            }
+        }
+    }
+}
+
+/// A word that has one writer at a time, so needs no locked instruction. Whoever moves the total
+/// later sees what was written here before.
+pub(super) struct Own<'a>(pub &'a AtomicU64);
+
+impl Own<'_> {
+    pub fn shift(&self, by: i64) {
+        self.change(|bytes| Some(bytes.wrapping_add_signed(by)));
+    }
+}
+
+impl Counter for Own<'_> {
+    fn read(&self) -> u64 {
+        self.0.read()
+    }
+
+    fn change(&self, mut change: impl FnMut(u64) -> Option<u64>) -> bool {
+        let changed = change(self.read());
+        changed.inspect(|to| self.0.store(*to, Release)).is_some()
     }
 }
 
 /// One member's view of one account.
-pub struct Share<'a, C> {
+pub struct Share<'a, C, H> {
     pub total: &'a C,
-    pub held: &'a C,
+    pub held: H,
 }
 
 fn within(ceiling: u64, used: u64, bytes: u64) -> Option<u64> {
@@ -39,7 +68,7 @@ fn within(ceiling: u64, used: u64, bytes: u64) -> Option<u64> {
         .filter(|sum| *sum <= ceiling.min(MAX_BYTES))
 }
 
-impl<C: Counter> Share<'_, C> {
+impl<C: Counter, H: Counter> Share<'_, C, H> {
     pub fn cached_total(&self) -> u64 {
         self.total.read() & MAX_BYTES
     }
@@ -120,6 +149,8 @@ pub trait Levels {
     fn count(&self) -> usize;
     /// Whether `bytes` more would be within the level's ceiling. It claims nothing.
     fn may_fit(&self, level: usize, bytes: u64) -> bool;
+    /// Held while claims are made or released, to keep the member's other threads out.
+    fn turn(&self) -> impl Sized {}
     /// Reserves within the level's ceiling, or regardless of that if `is_forced`.
     fn claim(&self, level: usize, bytes: u64, is_forced: bool) -> bool;
     fn release(&self, level: usize, bytes: u64);
@@ -142,11 +173,14 @@ pub fn reserve_across(levels: &impl Levels, bytes: u64) -> bool {
         }
         let is_forced = among_reserves.is_some();
         let claim = |level: &usize| levels.claim(*level, bytes, is_forced);
+        let turn = levels.turn();
         let claimed = all().take_while(claim).count();
+        drop(turn);
         let fits = || levels.fits_among_reserves(bytes, bytes);
         if claimed == levels.count() && fits().unwrap_or(!is_forced) {
             return true;
         }
+        let _turn = levels.turn();
         (0..claimed).for_each(|level| levels.release(level, bytes));
     }
     false

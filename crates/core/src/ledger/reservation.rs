@@ -69,7 +69,7 @@ impl<'a> Reservation<'a> {
     pub fn commit(mut self, kind: Kind, library: NameId) {
         self.retract();
         self.account
-            .record(std::mem::take(&mut self.bytes), kind, library);
+            .record(std::mem::take(&mut self.bytes) as i64, kind, library);
     }
 
     /// Takes over the bytes of another reservation on the same account.
