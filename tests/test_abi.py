@@ -18,7 +18,7 @@ DRIVER_HEADERS = """
 using AllocationFlags = decltype(CUmemAllocationProp::allocFlags);
 """
 LIBRARY = ["src/driver/abi.rs", "src/driver/calls.rs", "src/hooks/table.rs"]
-RUNTIME = ["src/route/trampolines.rs", "src/route/runtime.rs"]
+RUNTIME = ["src/route/runtime.rs"]
 SIMULATED_NVML = [f"crates/sim/nvml/src/{name}.rs" for name in ("lib", "calls", "processes")]
 # The simulated NVML has its own names for fields. Each starts where this one of NVIDIA's does.
 STARTS_AT = {

@@ -3,7 +3,7 @@
 //! So before one loads, the driver's own symbol table is pointed at our hooks. The flag stays,
 //! and without it `dlopen` is untouched.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{PF_W, PF_X, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::runtime::LOADS;
-use super::trampolines::Verdict;
+use super::trampolines::{Verdict, trampoline};
 use crate::driver::{CUDA, Library, NVML};
 use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, DLOPEN, Handle};
@@ -28,7 +28,9 @@ static UNASKED: [(&Library, AtomicBool); 2] = [
     (&NVML, AtomicBool::new(false)),
 ];
 
-pub(super) unsafe extern "C" fn decide_dlopen(
+trampoline!(dlopen(path: *const c_char, flags: c_int) -> *mut c_void => decide_dlopen);
+
+unsafe extern "C" fn decide_dlopen(
     path: *const c_char,
     flags: c_int,
     _: usize,

@@ -1,24 +1,21 @@
 //! `dlsym` and `dlvsym`: a lookup that finds the driver gets our hook, and one that would have
 //! found nothing without us still finds nothing. Every other goes on untouched.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::panic::catch_unwind;
 
+use super::lookup::{Found, Lookup};
 use super::runtime::Shim;
-use super::trampolines::Verdict;
+use super::trampolines::{Verdict, trampoline};
 use crate::driver::{CUDA, NVML};
 use crate::guest::loader::{self, DLSYM, DLVSYM, Handle, LoaderFunction};
-use crate::guest::{elf, thread};
+use crate::guest::thread;
 use crate::hooks::{Hook, is_inside_hook};
 
-pub(super) struct Lookup<'a> {
-    pub handle: Handle,
-    pub name: &'a CStr,
-    version: Option<&'a CStr>,
-    pub caller: usize,
-}
+trampoline!(dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void => decide_dlsym);
+trampoline!(dlvsym(handle: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void => decide_dlvsym);
 
-pub(super) unsafe extern "C" fn decide_dlsym(
+unsafe extern "C" fn decide_dlsym(
     handle: usize,
     name: *const c_char,
     _: usize,
@@ -28,7 +25,7 @@ pub(super) unsafe extern "C" fn decide_dlsym(
     unsafe { decide(&DLSYM, handle, name, std::ptr::null(), caller) }
 }
 
-pub(super) unsafe extern "C" fn decide_dlvsym(
+unsafe extern "C" fn decide_dlvsym(
     handle: usize,
     name: *const c_char,
     version: *const c_char,
@@ -113,67 +110,5 @@ fn answer_for_hook(lookup: &Lookup<'_>, hook: &Hook) -> Option<usize> {
         }
         Found::Local(found) if lookup.handle == Handle::GLOBAL => Some(lookup.succeed(found)),
         _ => None,
-    }
-}
-
-/// What a lookup would give if we exported nothing.
-pub(super) enum Found {
-    /// In the global scope, behind our export.
-    Global(usize),
-    /// In the library that was named, or in the caller's own scope.
-    Local(usize),
-    /// The loader would now find our export.
-    Nothing,
-    /// The loader's answer does not involve us.
-    Unaffected,
-}
-
-impl Lookup<'_> {
-    fn is_global(&self) -> bool {
-        [Handle::GLOBAL, Handle::NEXT].contains(&self.handle)
-    }
-
-    /// Whether the handle is that of `dlopen(NULL)`. glibc's handles are its `link_map`s.
-    fn is_in_program(&self) -> bool {
-        elf::initial_objects()
-            .next()
-            .is_some_and(|program| std::ptr::from_ref(program) as usize == self.handle.0)
-    }
-
-    pub fn without_us(&self, export: usize) -> Found {
-        // `RTLD_NEXT` cannot be asked on another's behalf. Our exports have no version.
-        if self.handle == Handle::NEXT {
-            if self.version.is_some() {
-                return Found::Unaffected;
-            }
-        } else {
-            match self.handle.versioned_symbol(self.name, self.version) {
-                None => return Found::Unaffected,
-                Some(found) if found == export && (self.is_global() || self.is_in_program()) => {}
-                Some(found) => return Found::Local(found),
-            }
-        }
-        Handle::NEXT
-            .symbol(self.name)
-            .map(Found::Global)
-            .or_else(|| self.in_callers_scope().map(Found::Local))
-            .unwrap_or(Found::Nothing)
-    }
-
-    fn in_callers_scope(&self) -> Option<usize> {
-        let caller = loader::object_at(self.caller).filter(|_| self.is_global())?;
-        loader::symbol_in(caller.path(), self.name)
-            .or_else(|| loader::in_siblings_of(caller, self.name))
-    }
-
-    /// Leaves no error of ours pending.
-    pub fn succeed(&self, address: usize) -> usize {
-        Handle::GLOBAL.symbol(self.name);
-        address
-    }
-
-    /// Ends with a real lookup that fails, so that `dlerror` has its answer.
-    pub fn fail(&self) -> usize {
-        Handle::NEXT.look_up(self.name, self.version) as usize
     }
 }

@@ -2,6 +2,7 @@
 
 mod deepbind;
 mod dlsym;
+mod lookup;
 mod order;
 mod runtime;
 mod trampolines;

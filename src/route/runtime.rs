@@ -2,13 +2,13 @@
 //! the runtime of whoever called it, because a process may hold several.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::panic::catch_unwind;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::dlsym::{Found, Lookup};
-use super::trampolines::{SHIMS, Verdict};
+use super::lookup::{Found, Lookup};
+use super::trampolines::{Verdict, trampoline};
 use crate::guest::address::Address;
 use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, Handle, keep_loaded};
@@ -21,6 +21,30 @@ const TOTAL_GLOBAL_MEM_OFFSET: usize = 288;
 
 /// Moves at each `dlopen`, which may put another library at an address that we remember.
 pub(super) static LOADS: AtomicU64 = AtomicU64::new(0);
+
+macro_rules! runtime_shims {
+    ($($name:ident($($argument:ident: $type:ty),*) => $decide:ident;)*) => {
+        #[allow(non_camel_case_types)]
+        enum Row { $($name,)* Count }
+
+        static SHIMS: [Shim; Row::Count as usize] =
+            [$(Shim::new(concat!(stringify!($name), "\0"), $name as *const ())),*];
+
+        $(trampoline!($name($($argument: $type),*) -> c_int => $decide::<{ Row::$name as usize }>);)*
+    };
+}
+
+runtime_shims! {
+    cudaMalloc(pointer: *mut usize, size: usize) => forward;
+    cudaMallocAsync(pointer: *mut usize, size: usize, stream: usize) => forward;
+    cudaMallocAsync_ptsz(pointer: *mut usize, size: usize, stream: usize) => forward;
+    cudaFree(pointer: usize) => forward;
+    cudaFreeAsync(pointer: usize, stream: usize) => forward;
+    cudaFreeAsync_ptsz(pointer: usize, stream: usize) => forward;
+    cudaMemGetInfo(free: *mut usize, total: *mut usize) => forward;
+    cudaGetDeviceProperties(properties: *mut c_void, device: c_int) => show_our_total;
+    cudaGetDeviceProperties_v2(properties: *mut c_void, device: c_int) => show_our_total;
+}
 
 pub(super) struct Shim {
     name: &'static CStr,
@@ -52,7 +76,7 @@ thread_local! {
 }
 
 impl Shim {
-    pub const fn new(name: &'static str, export: *const ()) -> Self {
+    const fn new(name: &'static str, export: *const ()) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("a name ends with a NUL")
         };
@@ -63,7 +87,7 @@ impl Shim {
         SHIMS.iter().find(|shim| shim.name == name)
     }
 
-    pub fn address(&self) -> usize {
+    fn address(&self) -> usize {
         self.export as usize
     }
 
@@ -157,18 +181,13 @@ fn is_runtime(path: &CStr) -> bool {
     elf::file_name(path).starts_with(b"libcudart")
 }
 
-pub(super) extern "C" fn forward<const SHIM: usize>(
-    _: usize,
-    _: usize,
-    _: usize,
-    caller: usize,
-) -> Verdict {
+extern "C" fn forward<const SHIM: usize>(_: usize, _: usize, _: usize, caller: usize) -> Verdict {
     SHIMS[SHIM]
         .target(caller)
         .map_or(Verdict::answer(NO_RUNTIME), Verdict::jump)
 }
 
-pub(super) unsafe extern "C" fn show_our_total<const SHIM: usize>(
+unsafe extern "C" fn show_our_total<const SHIM: usize>(
     properties: *mut u8,
     device: c_int,
     _: usize,
