@@ -32,12 +32,8 @@ fn start(settings: Result<(Settings, Policy), SettingsError>) -> Started {
 
 extern "C" fn write_report() {
     let write = |process: &Process| {
-        if let Some(path) = &process.settings.report
-            && let Err(cause) =
-                Report::of(process.member.ledger()).and_then(|report| report.write(path))
-        {
-            error!("cannot write the report to {path:?}: {cause}");
-        }
+        let saved = Report::save(process.member.ledger(), process.settings.report.as_ref()?);
+        saved.inspect_err(|cause| error!("{cause}")).ok()
     };
     if guarded(|| existing_process().map(write)).is_none() {
         error!("the report could not be made");
@@ -86,7 +82,8 @@ pub(super) fn init(call: impl Call) -> Outcome {
     let process = process().map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
     call()?;
     process
-        .cuda_started()
+        .start
+        .after_init()
         .inspect_err(|cause| log::say(cause))
         .map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)
 }

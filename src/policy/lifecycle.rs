@@ -14,7 +14,6 @@ use super::overhead::Overhead;
 use super::refusals::Denial;
 use super::spill::SpilledBlocks;
 use super::unsettled;
-use super::warnings;
 use crate::driver::abi::*;
 use crate::driver::{Outcome, context};
 
@@ -57,7 +56,7 @@ impl Lifecycle {
 
     fn adopt(&self, handle: CUcontext, card: &'static Card) -> Context {
         let context = self.contexts.add(handle, card, Origin::Primary);
-        warnings::when_card_is_used(self.budgets, card);
+        self.budgets.card_is_used(card);
         self.overhead.charge_unseen_context(card);
         context
     }
@@ -73,7 +72,7 @@ impl Lifecycle {
             return call().map(drop);
         };
         if !self.overhead.has_primary(card) {
-            warnings::when_card_is_used(self.budgets, card);
+            self.budgets.card_is_used(card);
         }
         let make = || {
             let made = call().inspect_err(|code| self.load_failed(card, *code))?;

@@ -13,6 +13,7 @@ use vramcap_core::in_force::InForce;
 use vramcap_core::ledger::{Ceilings, Ledger, Member};
 use vramcap_core::settings::{Key, Policy, Settings};
 use vramcap_core::size::Human;
+use vramcap_core::warnings;
 
 use super::base::lock;
 use super::device::{Card, Contexts};
@@ -150,7 +151,7 @@ impl Budgets {
     }
 
     /// The budget of each group, from this process's own upwards.
-    pub fn of_groups(&self) -> Vec<Budget> {
+    fn of_groups(&self) -> Vec<Budget> {
         let budget = |group: &Ledger| {
             group.budget().unwrap_or_else(|cause| {
                 error!(
@@ -170,6 +171,24 @@ impl Budgets {
             vec![self.policy.budget.clone()],
         ]
         .concat()
+    }
+
+    /// Each is said once for the whole group.
+    pub fn warn(&self, warnings: Vec<String>) {
+        let is_heard = |_: &_| tracing::enabled!(tracing::Level::WARN);
+        for warning in warnings.into_iter().filter(is_heard) {
+            if self.member.ledger().is_first_to_say(&warning) {
+                warn!("{warning}");
+            }
+        }
+    }
+
+    pub fn card_is_used(&self, card: &Card) {
+        self.warn(warnings::on_card(
+            &self.all(),
+            &self.own(card),
+            &card.identity(),
+        ));
     }
 
     fn work_out(&self, card: &Card, asked: &[Budget], is_first: bool) -> InForce {

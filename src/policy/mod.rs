@@ -15,7 +15,6 @@ mod attribution;
 mod limits;
 
 mod refusals;
-mod warnings;
 
 mod admit;
 
@@ -29,6 +28,7 @@ mod reclaim;
 
 mod requests;
 mod shown;
+mod start;
 
 mod process;
 

@@ -1,20 +1,14 @@
-//! Joins the group, and wires the components together. They live until the process ends, so that
-//! frees from exit handlers find them intact.
-
-use std::ffi::OsStr;
+//! Wires the components together. They live until the process ends, so that frees from exit
+//! handlers find them intact.
 
 use tracing::{info, warn};
-use vramcap_core::label::Label;
-use vramcap_core::ledger::{Ledger, Member};
-use vramcap_core::per_device::Identity;
-use vramcap_core::report::{Report, UNKNOWN};
-use vramcap_core::reserve::Asks;
+use vramcap_core::join;
+use vramcap_core::ledger::Member;
 use vramcap_core::settings::{Policy, Settings};
-use vramcap_core::{group, join};
 
 use super::admit::Admission;
 use super::attribution::Attribution;
-use super::device::{Card, Cards, Contexts};
+use super::device::{Cards, Contexts};
 use super::lifecycle::Lifecycle;
 use super::limits::Budgets;
 use super::memory::{Graphs, Memory};
@@ -24,16 +18,14 @@ use super::refusals::Refusals;
 use super::requests::Requests;
 use super::shown::View;
 use super::spill::Spill;
+use super::start::Start;
 use super::unsettled;
-use super::warnings;
-use crate::driver::device;
 use crate::guest::log;
 
 /// The components that hooks and the C API call.
 pub struct Process {
-    pub settings: Settings,
+    pub settings: &'static Settings,
     pub member: &'static Member,
-    pub cards: &'static Cards,
     pub budgets: &'static Budgets,
     pub attribution: &'static Attribution,
     pub memory: &'static Memory,
@@ -41,6 +33,7 @@ pub struct Process {
     pub spill: &'static Spill,
     pub lifecycle: &'static Lifecycle,
     pub reclaimer: &'static Reclaimer,
+    pub start: Start,
     pub requests: Requests,
     pub view: View,
 }
@@ -52,83 +45,18 @@ fn keep<T>(component: T) -> &'static T {
 impl Process {
     /// An error is one line for the user: CUDA must then not start.
     pub fn start(settings: Settings, policy: Policy) -> Result<Self, String> {
-        log::start(&settings);
-        if let Some(path) = &settings.report {
-            Report::check_writable(path)?;
-        }
-        let name = program_name();
-        let member = keep(join(&settings, &policy, &name).map_err(|error| error.to_string())?);
-        let ledger = member.ledger();
-        if settings.show_spill {
-            member.ledgers().for_each(Ledger::note_spill_is_shown);
-        }
-        if let Some(path) = &settings.report {
-            ledger.start_reporting();
-            // If this process is killed, an earlier run's report must not pass for its own.
-            let written = Report::of(ledger).and_then(|report| report.write(path));
-            written.map_err(|cause| format!("cannot write the report to {path:?}: {cause}"))?;
-        }
-        info!(
-            "{name} started, in group {}",
-            ledger.group().unwrap_or("(none)")
-        );
-        Self::wire(settings, policy, member, name)
-    }
-
-    /// After each `cuInit`. An error is why the group's reserve cannot be had.
-    pub fn cuda_started(&self) -> Result<(), String> {
-        warnings::when_cuda_starts(
-            &self.settings,
-            self.budgets,
-            self.cards,
-            self.member.ledger(),
-        );
-        if self.settings.reserve == <_>::default() {
-            return Ok(());
-        }
-        let cards = device::all().filter_map(|device| self.cards.of_device(device).ok()?);
-        let (cards, chain): (Vec<_>, _) = (cards.collect(), self.member.chain());
-        // A `run`, an earlier member or a `set` may have settled it.
-        let unsettled = |card: &&Card| {
-            let identity = card.identity();
-            let settled = chain
-                .place
-                .as_ref()
-                .and_then(|place| place.reserve(&identity));
-            let bytes = self
-                .settings
-                .reserve
-                .0
-                .bytes(&identity)
-                .filter(|it| *it > 0 && settled.is_none())?;
-            Some((identity, bytes))
-        };
-        let sizes: Vec<_> = cards.iter().filter_map(unsettled).collect();
-        if sizes.is_empty() || join::host(&self.settings).is_some() {
-            return Ok(());
-        }
-        let real_free = |wanted: &Identity| {
-            cards
-                .iter()
-                .find(|it| it.identity() == *wanted)?
-                .lower_with_nvml(None)
-        };
-        let promised = Asks::new(chain, &self.budgets.policy, sizes)?.promise(real_free);
-        promised
-            .map_err(|error| error.to_string())?
-            .map_err(|why| format!("cannot have {why}"))
-    }
-
-    fn wire(
-        settings: Settings,
-        policy: Policy,
-        member: &'static Member,
-        name: String,
-    ) -> Result<Self, String> {
+        let settings = keep(settings);
+        log::start(settings);
+        let name = join::program_name();
+        let member = keep(join::as_member(settings, &policy, &name, |it| {
+            warn!("{it}")
+        })?);
+        let group = member.ledger().group().unwrap_or("(none)");
+        info!("{name} started, in group {group}");
         unsettled::start_afresh();
         let cards = keep(Cards::new(member));
         let contexts = keep(Contexts::new());
-        let budgets = keep(Budgets::new(&settings, policy, member, contexts)?);
+        let budgets = keep(Budgets::new(settings, policy, member, contexts)?);
         let attribution = keep(Attribution::new(member, name));
         let refusals = keep(Refusals::new(member, contexts, budgets, attribution));
         let admission = keep(Admission {
@@ -165,6 +93,12 @@ impl Process {
             used: <_>::default(),
         });
         Ok(Self {
+            start: Start {
+                settings,
+                member,
+                cards,
+                budgets,
+            },
             requests: Requests {
                 managed: settings.managed,
                 cards,
@@ -187,7 +121,6 @@ impl Process {
             },
             settings,
             member,
-            cards,
             budgets,
             attribution,
             memory,
@@ -197,24 +130,4 @@ impl Process {
             reclaimer,
         })
     }
-}
-
-fn join(settings: &Settings, policy: &Policy, name: &str) -> std::io::Result<Member> {
-    let by_default = || Label::of_command(name, std::env::args_os().skip(1));
-    let label = settings.label.clone().unwrap_or_else(by_default);
-    let (chain, warnings) = join::enter(settings, policy, &label)?;
-    warnings.iter().for_each(|warning| warn!("{warning}"));
-    Member::new(chain, name, &label).map_err(|error| match &settings.group {
-        Some(group) => group::in_group(group, &settings.state_dir, &error),
-        None => error,
-    })
-}
-
-fn program_name() -> String {
-    let program = std::env::current_exe().unwrap_or_default();
-    program
-        .file_name()
-        .unwrap_or(OsStr::new(UNKNOWN))
-        .to_string_lossy()
-        .into()
 }

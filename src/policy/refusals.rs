@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use tracing::{debug, warn};
-use vramcap_core::ledger::{Binding, Kind, Member, Recoveries, Refusal};
+use vramcap_core::ledger::{Kind, Member, Recoveries, Refusal};
 use vramcap_core::report::{BudgetHit, BudgetLevel, Refuser};
 use vramcap_core::size::{Asked, Human};
 
@@ -150,22 +150,9 @@ impl Refusals {
     /// None where it is the card itself that has no room.
     fn budget_hit(&self, card: &Card, size: u64) -> Option<BudgetHit> {
         let cost = card.round_to_pages(size.clamp(1, ABSURD));
-        let (binding, limit, used) = card.account.binding(&self.budgets.enforced(card).1, cost)?;
-        let group = |level: usize| self.member.chain().groups.get(level)?.group();
-        let (level, name) = match binding {
-            Binding::Own => (BudgetLevel::Process, None),
-            Binding::Group(0) => (BudgetLevel::Group, group(0)),
-            Binding::Group(level) => (BudgetLevel::Parent, group(level)),
-            Binding::Root => (BudgetLevel::User, Some(&*self.budgets.policy.user)),
-            Binding::Reserves => (BudgetLevel::Reserves, None),
-        };
-        let name = name.unwrap_or_default().into();
-        Some(BudgetHit {
-            level,
-            name,
-            limit,
-            used,
-        })
+        let (_, ceilings) = self.budgets.enforced(card);
+        card.account
+            .budget_hit(&ceilings, cost, &self.budgets.policy.user)
     }
 
     fn log(&self, card: &Card, refusal: &Refusal) {

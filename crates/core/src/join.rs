@@ -1,11 +1,13 @@
 //! From a process's settings to the ledgers that it is charged to.
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::budget::Budget;
 use crate::label::Label;
-use crate::ledger::{Chain, Ledger, Place};
+use crate::ledger::{Chain, Ledger, Member, Place};
+use crate::report::{Report, UNKNOWN};
 use crate::settings::{Policy, Settings};
 use crate::{door, group, os};
 
@@ -24,6 +26,41 @@ pub fn host(settings: &Settings) -> Option<u32> {
         .from_run
         .user
         .filter(|user| *user != os::outer_user_id())
+}
+
+pub fn program_name() -> String {
+    let program = std::env::current_exe().unwrap_or_default();
+    let name = program.file_name().unwrap_or(OsStr::new(UNKNOWN));
+    name.to_string_lossy().into()
+}
+
+/// Makes this process a member, and starts its report. An error is one line for the user.
+pub fn as_member(
+    settings: &Settings,
+    policy: &Policy,
+    name: &str,
+    warn: impl Fn(String),
+) -> Result<Member, String> {
+    if let Some(path) = &settings.report {
+        Report::check_writable(path)?;
+    }
+    let by_default = || Label::of_command(name, std::env::args_os().skip(1));
+    let label = settings.label.clone().unwrap_or_else(by_default);
+    let (chain, warnings) = enter(settings, policy, &label).map_err(|it| it.to_string())?;
+    warnings.into_iter().for_each(warn);
+    let member = Member::new(chain, name, &label).map_err(|error| match &settings.group {
+        Some(group) => group::in_group(group, &settings.state_dir, &error).to_string(),
+        None => error.to_string(),
+    })?;
+    if settings.show_spill {
+        member.ledgers().for_each(Ledger::note_spill_is_shown);
+    }
+    if let Some(path) = &settings.report {
+        member.ledger().start_reporting();
+        // If this process is killed, an earlier run's report must not pass for its own.
+        Report::save(member.ledger(), path)?;
+    }
+    Ok(member)
 }
 
 /// Enters every ledger, making those that nobody is in. Also gives what the user should be told.

@@ -1,7 +1,7 @@
 //! Sizes, settings and the ledger: everything that needs no driver.
 //!
 //! The preloaded library writes the ledger; the command only reads it, apart from its budget.
-//! Imports run one way: `reserve` and `join`, `in_force` and `door`, `report` and `settings`,
+//! Imports run one way: `reserve`, `join` and `warnings`, `in_force` and `door`, `report` and `settings`,
 //! `snapshot` and `group`, `ledger`, `budget`, `key`, then sizes, text, `brief` and `os`.
 
 #![deny(unsafe_code)]
@@ -30,3 +30,4 @@ pub mod settings;
 pub mod size;
 pub mod snapshot;
 pub mod text;
+pub mod warnings;

@@ -119,6 +119,12 @@ impl Report {
         })
     }
 
+    /// Writes the ledger's report as it stands. An error is one line for the user.
+    pub fn save(ledger: &Ledger, path: &Path) -> Result<(), String> {
+        let written = Self::of(ledger).and_then(|report| report.write(path));
+        written.map_err(|cause| format!("cannot write the report to {path:?}: {cause}"))
+    }
+
     /// Replaces `path` in one step, so that a reader never sees half a report.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         let mut json = serde_json::to_vec_pretty(self)?;

@@ -5,9 +5,25 @@ use std::io;
 use crate::budget::Limits;
 use crate::in_force::InForce;
 use crate::ledger::{Ask, Chain, Shortfall};
-use crate::per_device::Identity;
+use crate::per_device::{Identity, PerDevice};
 use crate::settings::Policy;
 use crate::size::Human;
+
+/// What to ask for on each card that `sizes` covers, unless the group's present reserve there
+/// `is_kept` in place of that size.
+pub fn wanted(
+    chain: &Chain,
+    sizes: &PerDevice,
+    cards: impl Iterator<Item = Identity>,
+    is_kept: impl Fn(Option<u64>, u64) -> bool,
+) -> Vec<(Identity, u64)> {
+    let size_on = |card: Identity| {
+        let bytes = sizes.bytes(&card).unwrap_or(0);
+        let promised = chain.place.as_ref().and_then(|place| place.reserve(&card));
+        (sizes.covers(&card) && !is_kept(promised, bytes)).then_some((card, bytes))
+    };
+    cards.filter_map(size_on).collect()
+}
 
 /// Reserves that a group asks for, one for each card.
 pub struct Asks<'a> {

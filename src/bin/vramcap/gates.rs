@@ -3,6 +3,7 @@
 use vramcap_core::per_device::{Grammar, Identity, PerDevice};
 use vramcap_core::report::{Device, Exit, Gate, Report};
 use vramcap_core::size::Human;
+use vramcap_core::warnings::{FAIL_IF_PEAK, STRICT};
 
 use crate::{OWN_FAILURE, say};
 
@@ -11,10 +12,10 @@ const PEAK_TOO_HIGH: i32 = 3;
 #[derive(clap::Args)]
 pub struct Gates {
     /// Exit 125 if no process used CUDA through vramcap, or if a gate measured nothing
-    #[arg(long, env = "VRAMCAP_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, env = STRICT, value_parser = clap::builder::FalseyValueParser::new())]
     strict: bool,
     /// Exit 3 if the command succeeds but used more than this: 20GiB, 75% or 0=8GiB,1=4GiB
-    #[arg(long, env = "VRAMCAP_FAIL_IF_PEAK", value_name = "SIZE")]
+    #[arg(long, env = FAIL_IF_PEAK, value_name = "SIZE")]
     #[arg(value_parser = parse_peak, allow_hyphen_values = true)]
     fail_if_peak: Option<PerDevice>,
 }

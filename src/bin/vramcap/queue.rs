@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use vramcap_core::ledger::Chain;
 use vramcap_core::per_device::{Identity, PerDevice};
-use vramcap_core::reserve::Asks;
+use vramcap_core::reserve::{self, Asks};
 use vramcap_core::settings::Policy;
 
 use crate::doctor::{Card, Watcher};
@@ -57,14 +57,6 @@ impl Queue {
         let cards = watcher
             .cards()
             .context("a reserve needs a GPU, or --simulate")?;
-        let size_on = |card: Identity| {
-            let bytes = sizes
-                .covers(&card)
-                .then(|| sizes.bytes(&card).unwrap_or(0))?;
-            let is_kept =
-                existing == Existing::KeepIfLarger && place.reserve(&card).unwrap_or(0) >= bytes;
-            (!is_kept).then_some((card, bytes))
-        };
         for device in sizes
             .selectors()
             .filter(|it| !cards.iter().any(|card| it.matches(&card.identity())))
@@ -73,11 +65,10 @@ impl Queue {
                 "reserve names device {device}, which is not visible"
             ));
         }
-        let wanted: Vec<_> = cards
-            .iter()
-            .map(Card::identity)
-            .filter_map(size_on)
-            .collect();
+        let is_kept = |promised: Option<u64>, bytes| {
+            existing == Existing::KeepIfLarger && promised.unwrap_or(0) >= bytes
+        };
+        let wanted = reserve::wanted(chain, sizes, cards.iter().map(Card::identity), is_kept);
         if wanted.is_empty() {
             return Ok(true);
         }

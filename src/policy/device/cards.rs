@@ -60,21 +60,12 @@ impl Card {
 
     /// Notes what programs outside the group hold, if that has not been done.
     pub fn take_first_look(&self, real_free: impl FnOnce() -> Option<u64>) {
-        let Some(free) = self.others.get().is_none().then(real_free).flatten() else {
-            return;
-        };
-        let taken = self.real_total().saturating_sub(free);
-        let outside = self.account.in_each_ledger().map(|(ledger, id)| {
-            ledger.sweep();
-            let mut others = taken.saturating_sub(ledger.used(id));
-            // What a member is taking just now is on the card before it is on record.
-            if ledger.contexts_starting(id) > 0 || ledger.held(id) > ledger.used(id) {
-                others = others.min(ledger.others(id).unwrap_or(others));
-            }
-            ledger.note_others(id, others);
-            others
-        });
-        let _ = self.others.set(outside.collect::<Vec<_>>()[0]);
+        if let Some(free) = self.others.get().is_none().then(real_free).flatten() {
+            let taken = self.real_total().saturating_sub(free);
+            let ledgers = self.account.in_each_ledger();
+            let others: Vec<_> = ledgers.map(|(it, id)| it.note_others(id, taken)).collect();
+            let _ = self.others.set(others[0]);
+        }
     }
 
     pub fn others(&self) -> u64 {

@@ -4,6 +4,7 @@
 use std::io;
 use std::sync::atomic::AtomicU64;
 
+use super::history::{BudgetHit, BudgetLevel};
 use super::layout::Holding;
 use super::level::Level;
 use super::protocol::{Counter, Levels, MAX_BYTES, Own, reserve_across};
@@ -20,16 +21,6 @@ pub struct Account<'a> {
     turn: &'a Brief<()>,
     /// Counts the changes to the record.
     changes: AtomicU64,
-}
-
-/// The level that has no room for a request.
-pub enum Binding {
-    Own,
-    /// Counting from the process's own.
-    Group(usize),
-    Root,
-    /// There is room, but it is promised to other groups.
-    Reserves,
 }
 
 impl Member {
@@ -160,26 +151,42 @@ impl<'a> Account<'a> {
         room.min(ceilings.own.saturating_sub(self.held()))
     }
 
-    /// What keeps `bytes` from fitting, with its ceiling and its use.
-    pub fn binding(&self, ceilings: &Ceilings, bytes: u64) -> Option<(Binding, u64, u64)> {
+    /// The budget that keeps `bytes` from fitting.
+    pub fn budget_hit(&self, ceilings: &Ceilings, bytes: u64, user: &str) -> Option<BudgetHit> {
+        let hit = |level, name: &str, limit, used| BudgetHit {
+            level,
+            name: name.into(),
+            limit,
+            used,
+        };
         let levels = self.levels.iter().enumerate().map(|(index, level)| {
-            let is_root = index == self.recording().len();
-            let which = if is_root {
-                Binding::Root
-            } else {
-                Binding::Group(index)
+            let group = level.ledger.group().unwrap_or_default();
+            let (which, name) = match index {
+                0 => (BudgetLevel::Group, group),
+                _ if index < self.recording().len() => (BudgetLevel::Parent, group),
+                _ => (BudgetLevel::User, user),
             };
-            (which, self.ceiling(index, ceilings), level.held_by_all())
+            hit(
+                which,
+                name,
+                self.ceiling(index, ceilings),
+                level.held_by_all(),
+            )
         });
+        let own = hit(BudgetLevel::Process, "", ceilings.own, self.held());
         let reserves = self.standing(ceilings, 0).map(|standing| {
             let held = self.held_by_group();
-            (Binding::Reserves, held.saturating_add(standing.room), held)
+            hit(
+                BudgetLevel::Reserves,
+                "",
+                held.saturating_add(standing.room),
+                held,
+            )
         });
-        let all = levels.chain([(Binding::Own, ceilings.own, self.held())]);
         // The first of equals is the one to name.
-        all.chain(reserves)
-            .filter(|(_, ceiling, held)| held.saturating_add(bytes) > *ceiling)
-            .min_by_key(|(_, ceiling, held)| ceiling.saturating_sub(*held))
+        (levels.chain([own]).chain(reserves))
+            .filter(|hit| hit.used.saturating_add(bytes) > hit.limit)
+            .min_by_key(|hit| hit.limit.saturating_sub(hit.used))
     }
 
     /// Whether use is more than `allowance` above any ceiling.

@@ -95,10 +95,18 @@ impl Ledger {
         self.notes(card).others.get().or(self.others_at_first(card))
     }
 
-    pub fn note_others(&self, card: CardId, bytes: u64) {
+    /// Works that out from what is `taken` on the whole card, and returns it.
+    pub fn note_others(&self, card: CardId, taken: u64) -> u64 {
+        self.sweep();
+        let mut bytes = taken.saturating_sub(self.used(card));
+        // What a member is taking just now is on the card before it is on record.
+        if self.contexts_starting(card) > 0 || self.held(card) > self.used(card) {
+            bytes = bytes.min(self.others(card).unwrap_or(bytes));
+        }
         self.card(card).others.swap(0, bytes.saturating_add(1));
         self.notes(card).others.set(Some(bytes));
         self.plot_limits(card);
+        bytes
     }
 
     /// The least that a context has been measured to cost.

@@ -30,7 +30,7 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use account::{Account, Binding};
+pub use account::Account;
 pub use cards::{CardId, OverheadMethod};
 pub use charge::Charge;
 pub use kind::{ByKind, BytesByKind, Kind};

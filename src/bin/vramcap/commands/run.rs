@@ -10,6 +10,7 @@ use std::{io, thread};
 use anyhow::{Context, Result, ensure};
 use vramcap_core::report::{Exit, Report};
 use vramcap_core::settings::{LogLevel, Settings};
+use vramcap_core::warnings::{FAIL_IF_PEAK, STRICT};
 
 use crate::flags::SettingFlags;
 use crate::gates::Gates;
@@ -21,8 +22,8 @@ use crate::verdict::{Verdict, may_have_given_up};
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// The variables for this run's own flags, which a run inside it must not inherit.
 pub const OWN_VARIABLES: [&str; 4] = [
-    "VRAMCAP_STRICT",
-    "VRAMCAP_FAIL_IF_PEAK",
+    STRICT,
+    FAIL_IF_PEAK,
     "VRAMCAP_QUEUE",
     "VRAMCAP_QUEUE_TIMEOUT",
 ];
