@@ -149,9 +149,17 @@ impl Request {
     }
 
     fn if_really_free(&self, reserved: Reservation<'static>) -> Option<Reservation<'static>> {
+        let may_be_short = self.margin > 0 || self.card.account.is_among_reserves();
+        if reserved.bytes() == 0 || !may_be_short {
+            return Some(reserved);
+        }
+        self.if_it_leaves_enough(reserved)
+    }
+
+    #[cold]
+    fn if_it_leaves_enough(&self, reserved: Reservation<'static>) -> Option<Reservation<'static>> {
         let standing = |claimed| self.card.account.standing(&self.ceilings, claimed);
         let promised = match standing(reserved.bytes()) {
-            _ if reserved.bytes() == 0 => return Some(reserved),
             None if self.margin == 0 => return Some(reserved),
             Some(before) if reserved.bytes() <= before.reserved => return Some(reserved),
             _ => standing(0).map_or(0, |after| after.unspent),

@@ -32,8 +32,15 @@ pub struct Lifecycle {
 impl Lifecycle {
     /// None where the driver has no current context either.
     pub(super) fn current(&self) -> Outcome<Option<Context>> {
+        let handle = context::current();
+        let known = handle.and_then(|handle| self.contexts.find(handle));
+        known.map_or_else(|| self.meet_current(handle), |known| Ok(Some(known)))
+    }
+
+    #[cold]
+    fn meet_current(&self, handle: Option<CUcontext>) -> Outcome<Option<Context>> {
         // Asked twice, so that one failed query does not lose the context.
-        let handle = context::current().or_else(context::current);
+        let handle = handle.or_else(context::current);
         if let Some(found) = handle.map_or(Ok(None), |handle| self.of_handle(handle))? {
             return Ok(Some(found));
         }

@@ -91,14 +91,15 @@ impl Budgets {
     pub fn enforced(&self, card: &Card) -> (Limits, Ceilings) {
         let version = self.version(card);
         let latest = LATEST.get().filter(|(known, _)| *known == version);
-        latest.map_or_else(
-            || {
-                let in_force = self.in_force(card);
-                LATEST.set(Some((version, (in_force.own, in_force.ceilings()))));
-                (in_force.own, in_force.ceilings())
-            },
-            |(_, enforced)| enforced,
-        )
+        latest.map_or_else(|| self.refresh(card, version), |(_, enforced)| enforced)
+    }
+
+    #[cold]
+    fn refresh(&self, card: &Card, version: Version) -> (Limits, Ceilings) {
+        let in_force = self.in_force(card);
+        let enforced = (in_force.own, in_force.ceilings());
+        LATEST.set(Some((version, enforced)));
+        enforced
     }
 
     pub fn own(&self, card: &Card) -> Limits {

@@ -92,7 +92,7 @@ impl Requests {
                 .memory
                 .pools
                 .allocate(request, pool.clone(), stream, &call);
-            placed.map(|(address, lease)| self.memory.blocks.add_pooled(address, lease))
+            placed.map(|(address, block)| self.memory.blocks.add_pooled(address, block))
         };
         request.answer(if pool.is_shareable || is_managed {
             place(&request).map(|()| Granted::ByDriver)

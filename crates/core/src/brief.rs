@@ -22,6 +22,11 @@ impl<T> Brief<T> {
     }
 
     pub fn lock(&self) -> Guard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|| self.wait())
+    }
+
+    #[cold]
+    fn wait(&self) -> Guard<'_, T> {
         let mut pauses = 0;
         loop {
             match self.0.try_lock() {

@@ -62,6 +62,7 @@ impl Contexts {
         })
     }
 
+    #[cold]
     fn first(&self, test: impl Fn(&Context) -> bool) -> Option<Context> {
         lock(&self.0).living.iter().copied().find(test)
     }

@@ -8,7 +8,7 @@ use tracing::trace;
 use vramcap_core::brief::Brief;
 use vramcap_core::ledger::{Kind, NameId, Reservation};
 
-use super::pools::Lease;
+use super::pools::Pooled;
 use super::queued_frees::QueuedFrees;
 use super::small_pages::{Family, SmallPages, is_small};
 use crate::driver::abi::*;
@@ -24,7 +24,7 @@ const MADE_UP: u64 = 1 << 62;
 
 enum Block {
     Owned(Owned),
-    Pooled(#[expect(dead_code, reason = "dropping it tells the pool")] Lease),
+    Pooled(#[expect(dead_code, reason = "dropping it tells the pool")] Pooled),
 }
 
 /// A block that ends with its context.
@@ -134,8 +134,8 @@ impl Blocks {
         }
     }
 
-    pub fn add_pooled(&self, address: CUdeviceptr, lease: Lease) {
-        self.record.lock().insert(address, Block::Pooled(lease));
+    pub fn add_pooled(&self, address: CUdeviceptr, block: Pooled) {
+        self.record.lock().insert(address, Block::Pooled(block));
     }
 
     /// Frees a block, in stream order if there is a `stream`. None if it is not on record.

@@ -58,17 +58,21 @@ struct State {
 pub struct Lease {
     pool: Arc<Pool>,
     size: u64,
-    is_granted: bool,
+}
+
+/// The lease of a block that the program was given.
+pub struct Pooled(Lease);
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        self.0.pool.state.lock().too_large = None;
+    }
 }
 
 impl Lease {
     pub fn new(pool: Arc<Pool>, size: u64) -> Self {
         pool.state.lock().wanted += size;
-        Self {
-            pool,
-            size,
-            is_granted: false,
-        }
+        Self { pool, size }
     }
 
     pub fn pool(&self) -> &Pool {
@@ -94,7 +98,6 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
         state.wanted -= self.size;
-        state.too_large.take_if(|_| self.is_granted);
         if !std::mem::replace(&mut state.is_listed_as_freed, true) && !state.is_destroyed {
             drop(state);
             self.pool.pools.table.lock().freed.push(self.pool.handle);
@@ -253,7 +256,7 @@ impl Pools {
         pool: Arc<Pool>,
         stream: CUstream,
         call: impl Fn() -> Outcome<CUdeviceptr>,
-    ) -> Result<(CUdeviceptr, Lease), Denial> {
+    ) -> Result<(CUdeviceptr, Pooled), Denial> {
         match Self::attempt(request, pool.clone(), stream, &call) {
             Err(Denial::Ours) => {
                 // A full card would take back what the stream has finished freeing, and so do we.
@@ -269,8 +272,8 @@ impl Pools {
         pool: Arc<Pool>,
         stream: CUstream,
         call: impl Fn() -> Outcome<CUdeviceptr>,
-    ) -> Result<(CUdeviceptr, Lease), Denial> {
-        let mut lease = Lease::new(pool, request.size);
+    ) -> Result<(CUdeviceptr, Pooled), Denial> {
+        let lease = Lease::new(pool, request.size);
         let pool = lease.pool();
         // It would overshoot again, and the driver may not have taken the last excess back yet.
         let too_large = pool.state.lock().too_large;
@@ -289,8 +292,7 @@ impl Pools {
             pool.trim();
             return Err(Denial::Ours);
         }
-        lease.is_granted = true;
-        Ok((address, lease))
+        Ok((address, Pooled(lease)))
     }
 
     pub fn destroy(&self, handle: CUmemoryPool, call: impl Fn() -> Outcome) -> Outcome {

@@ -1,6 +1,7 @@
 //! The pages that small blocks share. A page is charged from its first block to its last.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use vramcap_core::ledger::{CardId, Charge, Kind, Reservation};
@@ -53,9 +54,7 @@ impl SmallPages {
         mut reserved: Reservation<'static>,
     ) -> Result<(), Reservation<'static>> {
         let start = page_of(card, address);
-        let known = self.pages.get(&start);
-        let is_paid = known.is_some_and(|page| page.charge.bytes() > 0);
-        if !is_paid && reserved.bytes() < card.page() {
+        if reserved.bytes() < card.page() && !self.is_paid(start) {
             self.find_payment(card, family, &mut reserved);
             if reserved.bytes() < card.page() {
                 return Err(reserved);
@@ -69,7 +68,7 @@ impl SmallPages {
         let (family, before) = (page.family, page.filled);
         page.filled += size.next_multiple_of(ALIGNMENT);
         let after = page.filled;
-        if is_paid {
+        if page.charge.bytes() > 0 {
             drop(self.unless_kept(card, reserved));
         } else {
             reserved.resize(card.page());
@@ -77,6 +76,11 @@ impl SmallPages {
         }
         self.refile(family, start, before, after);
         Ok(())
+    }
+
+    fn is_paid(&self, start: CUdeviceptr) -> bool {
+        let page = self.pages.get(&start);
+        page.is_some_and(|page| page.charge.bytes() > 0)
     }
 
     /// The driver has taken a new page for a block that counted on a gap. If the only blocks of
@@ -108,13 +112,15 @@ impl SmallPages {
         (address, size): (CUdeviceptr, u64),
     ) -> Option<Reservation<'static>> {
         let start = page_of(card, address);
-        let page = self.pages.get_mut(&start)?;
-        let (family, before) = (page.family, page.filled);
-        page.filled = before.saturating_sub(size.next_multiple_of(ALIGNMENT));
-        let after = page.filled;
+        let Entry::Occupied(mut page) = self.pages.entry(start) else {
+            return None;
+        };
+        let (family, before) = (page.get().family, page.get().filled);
+        let after = before.saturating_sub(size.next_multiple_of(ALIGNMENT));
+        page.get_mut().filled = after;
+        let bytes = (after == 0).then(|| page.remove().charge.withdraw_all());
         self.refile(family, start, before, after);
-        let mut page = (after == 0).then(|| self.pages.remove(&start))??;
-        self.unless_kept(card, page.charge.withdraw_all())
+        self.unless_kept(card, bytes?)
     }
 
     fn unless_kept(

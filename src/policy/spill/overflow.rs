@@ -83,13 +83,14 @@ impl Overflow {
 
     /// Credits what frees have made room for.
     pub fn settle(&self) {
-        for counted in self
-            .has_begun
-            .load(Relaxed)
-            .then(|| self.counted.all())
-            .into_iter()
-            .flatten()
-        {
+        if self.has_begun.load(Relaxed) {
+            self.settle_each();
+        }
+    }
+
+    #[cold]
+    fn settle_each(&self) {
+        for counted in self.counted.all() {
             let mut counted = lock(counted);
             let left = counted.card.account.held().saturating_sub(counted.on_card);
             let left = left.min(counted.on_host.bytes());

@@ -16,6 +16,8 @@ use crate::per_device::Identity;
 pub struct Account<'a> {
     /// In the order of [`Member::ledgers`], and then the root.
     levels: Vec<Level<'a>>,
+    /// How many of them are groups.
+    groups: usize,
     /// Given if the last of `levels` is the root.
     place: Option<&'a Place>,
     turn: &'a Brief<()>,
@@ -33,10 +35,12 @@ impl Member {
             let place = self.chain().place.as_ref().filter(|_| !is_host);
             let root = place.map(|place| place.level(card)).transpose()?.flatten();
             let place = place.filter(|_| root.is_some());
+            let groups = levels.len();
             levels.extend(root);
             let changes = AtomicU64::new(0);
             io::Result::Ok(Account {
                 levels,
+                groups,
                 place,
                 turn: &self.turn,
                 changes,
@@ -57,7 +61,7 @@ impl<'a> Account<'a> {
 
     /// The levels that keep a record of what is held as what: all but the root.
     fn recording(&self) -> &[Level<'a>] {
-        &self.levels[..self.levels.len() - usize::from(self.place.is_some())]
+        &self.levels[..self.groups]
     }
 
     pub fn card(&self) -> CardId {
@@ -72,7 +76,7 @@ impl<'a> Account<'a> {
     }
 
     fn ceiling(&self, level: usize, ceilings: &Ceilings) -> u64 {
-        if level < self.recording().len() {
+        if level < self.groups {
             ceilings.groups.get(level).copied().unwrap_or(MAX_BYTES)
         } else {
             ceilings.root
@@ -109,25 +113,19 @@ impl<'a> Account<'a> {
 
     /// What has been announced and the driver may not have taken yet.
     pub fn arriving(&self) -> u64 {
-        let root = self.root().filter(|(place, _)| place.has_promises());
+        let root = self.root().filter(|_| self.is_among_reserves());
         let widest = root.map_or(self.own(), |(_, level)| level);
         widest.sum(|holding| holding.arriving.get())
     }
 
-    /// Where it stands among the reserves, as if it had `claimed` less. None if the card has none.
-    pub fn standing(&self, ceilings: &Ceilings, claimed: u64) -> Option<Standing> {
-        let root = self.root().filter(|(place, _)| place.has_promises());
-        root.and_then(|root| self.standing_in(root, ceilings, claimed))
+    /// Whether the user has a reserve on any card.
+    pub fn is_among_reserves(&self) -> bool {
+        self.place.is_some_and(Place::has_promises)
     }
 
-    /// Out of line, as every request asks three times and few cards have reserves.
-    #[cold]
-    fn standing_in(
-        &self,
-        (place, root): (&Place, &Level),
-        ceilings: &Ceilings,
-        claimed: u64,
-    ) -> Option<Standing> {
+    /// Where it stands among the reserves, as if it had `claimed` less. None if the card has none.
+    pub fn standing(&self, ceilings: &Ceilings, claimed: u64) -> Option<Standing> {
+        let (place, root) = self.root().filter(|_| self.is_among_reserves())?;
         let ceilings = Ceilings {
             root: ceilings.root.min(self.own().ledger.real_total(self.card())),
             ..*ceilings
@@ -163,7 +161,7 @@ impl<'a> Account<'a> {
             let group = level.ledger.group().unwrap_or_default();
             let (which, name) = match index {
                 0 => (BudgetLevel::Group, group),
-                _ if index < self.recording().len() => (BudgetLevel::Parent, group),
+                _ if index < self.groups => (BudgetLevel::Parent, group),
                 _ => (BudgetLevel::User, user),
             };
             hit(
@@ -262,11 +260,17 @@ impl<'a> Account<'a> {
         (self.held() == self.by_kind().sum()).then(|| self.changes.read())
     }
 
-    pub(super) fn shift_held(&self, by: i64) {
+    pub(super) fn hold(&self, bytes: u64) {
         let _turn = self.turn.lock();
-        self.levels.iter().for_each(|level| level.shift(by));
+        self.levels.iter().for_each(|level| level.force(bytes));
     }
 
+    pub(super) fn release(&self, bytes: u64) {
+        let _turn = self.turn.lock();
+        self.levels.iter().for_each(|level| level.release(bytes));
+    }
+
+    #[cold]
     pub(super) fn shift_arriving(&self, by: i64) {
         let root = self.root().map(|(_, level)| level);
         for level in root.into_iter().chain([self.own()]) {
@@ -332,10 +336,18 @@ impl Levels for Attempt<'_> {
     }
 
     fn release(&self, index: usize, bytes: u64) {
-        self.account.levels[index].shift(-(bytes as i64));
+        self.account.levels[index].release(bytes);
     }
 
     fn fits_among_reserves(&self, bytes: u64, claimed: u64) -> Option<bool> {
+        let is_among_reserves = self.account.is_among_reserves();
+        is_among_reserves.then(|| self.has_room(bytes, claimed))?
+    }
+}
+
+impl Attempt<'_> {
+    #[cold]
+    fn has_room(&self, bytes: u64, claimed: u64) -> Option<bool> {
         let fits = || Some(self.account.standing(self.ceilings, claimed)?.room >= bytes);
         match fits() {
             Some(false) if self.may_sweep && claimed == 0 => {

@@ -86,6 +86,8 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.follow(0);
+        if self.bytes > 0 {
+            drop(self.withdraw_all());
+        }
     }
 }

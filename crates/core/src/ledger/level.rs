@@ -1,10 +1,10 @@
-//! A member's share of one card, or of the host, in one ledger. `claim`, `shift` and `record` write
-//! the member's own figures plainly, so they are called only in its turn.
+//! A member's share of one card, or of the host, in one ledger. The member's own figures are
+//! written plainly, so `claim`, `force`, `release` and `record` are called only in its turn.
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::layout::{HOST, Holding, library_key};
+use super::layout::{HOST, Holding, Word, library_key};
 use super::members::Seat;
 use super::protocol::{MAX_BYTES, Own, Share};
 use super::{CardId, Kind, Ledger, NameId};
@@ -16,6 +16,7 @@ pub(super) struct Level<'a> {
     /// The card's place among a member's holdings, or the host's.
     index: usize,
     pub holding: &'a Holding,
+    recent_peak: &'a Word,
     /// None at a root with no budget, where nobody needs a total.
     share: Option<Share<'a, AtomicU64, Own<'a>>>,
 }
@@ -34,6 +35,7 @@ impl<'a> Level<'a> {
             card,
             index,
             holding,
+            recent_peak: &ledger.card(card).recent_peak,
             share: Some(share),
         }
     }
@@ -56,16 +58,19 @@ impl<'a> Level<'a> {
 
     /// Whether the members hold more than `most`. Adds them up only if the total says that they may.
     pub fn is_above(&self, most: u64, before_adding: impl FnOnce()) -> bool {
-        self.cached_total() > most && {
-            before_adding();
-            self.recount();
-            self.held_by_all() > most
-        }
+        self.cached_total() > most && self.add_up(before_adding) > most
+    }
+
+    #[cold]
+    fn add_up(&self, before_adding: impl FnOnce()) -> u64 {
+        before_adding();
+        self.recount();
+        self.held_by_all()
     }
 
     pub fn claim(&self, bytes: u64, ceiling: u64, own: u64) -> bool {
         let Some(share) = &self.share else {
-            self.shift(bytes.min(MAX_BYTES) as i64);
+            self.force(bytes.min(MAX_BYTES));
             return true;
         };
         share.reserve_quickly(bytes, ceiling, own)
@@ -73,13 +78,18 @@ impl<'a> Level<'a> {
     }
 
     /// Whatever the ceiling.
-    pub fn shift(&self, by: i64) {
+    pub fn force(&self, bytes: u64) {
         match &self.share {
-            None if by < 0 => Own(&self.holding.held.0).shift(by),
+            Some(share) => share.force(bytes),
             // With no total to move, this is what orders a claim before the look at the reserves.
-            None => self.holding.held.shift(by),
-            Some(share) if by < 0 => share.release(by.unsigned_abs()),
-            Some(share) => share.force(by.unsigned_abs()),
+            None => self.holding.held.shift(bytes as i64),
+        }
+    }
+
+    pub fn release(&self, bytes: u64) {
+        match &self.share {
+            Some(share) => share.release(bytes),
+            None => Own(&self.holding.held.0).shift(-(bytes as i64)),
         }
     }
 
@@ -103,7 +113,7 @@ impl<'a> Level<'a> {
 
     /// The cached total only hints at a peak: it also counts the dead, and calls in flight.
     fn may_be_at_peak(&self) -> bool {
-        self.cached_total() > self.ledger.recent_peak(self.card)
+        self.cached_total() > self.recent_peak.get()
     }
 
     fn cached_total(&self) -> u64 {

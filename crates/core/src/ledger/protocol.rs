@@ -64,8 +64,8 @@ pub struct Share<'a, C, H> {
 }
 
 fn within(ceiling: u64, used: u64, bytes: u64) -> Option<u64> {
-    used.checked_add(bytes)
-        .filter(|sum| *sum <= ceiling.min(MAX_BYTES))
+    let most = ceiling.min(MAX_BYTES).checked_sub(bytes)?;
+    (used <= most).then(|| used + bytes)
 }
 
 impl<C: Counter, H: Counter> Share<'_, C, H> {
@@ -92,6 +92,7 @@ impl<C: Counter, H: Counter> Share<'_, C, H> {
     /// Reserves by what the living members hold, which `sum` reads.
     ///
     /// It claims first and looks second, so of two rivals at least one sees the other.
+    #[cold]
     pub fn reserve_exactly(
         &self,
         bytes: u64,

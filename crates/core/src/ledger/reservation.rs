@@ -3,12 +3,16 @@
 use super::protocol::MAX_BYTES;
 use super::{Account, Kind, NameId};
 
+/// A flag of its own would make a reservation too large to pass in registers, which costs each
+/// allocation a seventh more.
+const ANNOUNCED: u64 = MAX_BYTES + 1;
+
 /// Dropping it gives the bytes back.
 #[must_use]
 pub struct Reservation<'a> {
     account: &'a Account<'a>,
+    /// With [`ANNOUNCED`] on top.
     bytes: u64,
-    is_announced: bool,
 }
 
 impl<'a> Reservation<'a> {
@@ -17,7 +21,6 @@ impl<'a> Reservation<'a> {
         Self {
             account,
             bytes: bytes.min(MAX_BYTES),
-            is_announced: false,
         }
     }
 
@@ -26,14 +29,15 @@ impl<'a> Reservation<'a> {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.bytes & MAX_BYTES
     }
 
     /// Tells whoever reads the real free figure that these bytes are about to leave it.
     /// That lasts until the reservation is committed, changed or dropped.
     pub fn announce(&mut self) {
-        if !std::mem::replace(&mut self.is_announced, true) {
+        if self.bytes < ANNOUNCED {
             self.account.shift_arriving(self.bytes as i64);
+            self.bytes += ANNOUNCED;
         }
     }
 
@@ -51,7 +55,7 @@ impl<'a> Reservation<'a> {
             if free >= arriving.saturating_add(margin) {
                 return Some(self);
             }
-            if free < self.bytes.saturating_add(margin) {
+            if free < self.bytes().saturating_add(margin) {
                 break;
             }
             std::thread::yield_now();
@@ -60,7 +64,8 @@ impl<'a> Reservation<'a> {
     }
 
     fn retract(&mut self) {
-        if std::mem::take(&mut self.is_announced) {
+        if self.bytes >= ANNOUNCED {
+            self.bytes -= ANNOUNCED;
             self.account.shift_arriving(-(self.bytes as i64));
         }
     }
@@ -76,22 +81,26 @@ impl<'a> Reservation<'a> {
     pub fn absorb(&mut self, mut other: Self) {
         self.retract();
         other.retract();
-        self.bytes += std::mem::take(&mut other.bytes);
+        self.bytes = MAX_BYTES.min(self.bytes + std::mem::take(&mut other.bytes));
     }
 
     /// Gives back the excess over `bytes`, or charges the shortfall whatever the ceiling.
     pub fn resize(&mut self, bytes: u64) {
         self.retract();
         let bytes = bytes.min(MAX_BYTES);
-        if bytes != self.bytes {
-            self.account.shift_held(bytes as i64 - self.bytes as i64);
-            self.bytes = bytes;
+        if bytes > self.bytes {
+            self.account.hold(bytes - self.bytes);
+        } else if bytes < self.bytes {
+            self.account.release(self.bytes - bytes);
         }
+        self.bytes = bytes;
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.resize(0);
+        if self.bytes > 0 {
+            self.resize(0);
+        }
     }
 }
