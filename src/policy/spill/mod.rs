@@ -120,12 +120,13 @@ impl Spill {
 
     /// The spilled block that `address` lies in, whichever call made it.
     pub fn range(&self, address: CUdeviceptr) -> Option<SpilledRange> {
-        let find = || {
-            self.blocks
-                .range(address)
-                .or_else(|| self.vmm.spilled_range(address))
-        };
-        self.has_begun.load(Relaxed).then(find)?
+        self.has_begun.load(Relaxed).then(|| self.find(address))?
+    }
+
+    #[cold]
+    fn find(&self, address: CUdeviceptr) -> Option<SpilledRange> {
+        let block = self.blocks.range(address);
+        block.or_else(|| self.vmm.spilled_range(address))
     }
 
     fn add(
