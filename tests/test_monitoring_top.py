@@ -71,6 +71,17 @@ def test_top_starts_with_the_real_card(bench):
         terminal.showing(r"\ACard 0: 4 GiB of 12 GiB in use: \S+ 1 GiB, [a-z\s]+ vramcap\s+3\s+GiB")
 
 
+def test_top_shows_a_waiter_until_its_turn(bench):
+    holder = bench.under_run("--reserve", "10GiB")
+    flags = "--reserve", "4GiB", "--queue", "--label", "second"
+    waiter = bench.start(VRAMCAP, "run", *flags, "--")
+    with top(bench) as terminal:
+        terminal.showing(r"second \(pid \d+\) waits for 4 GiB, number 1 in the queue")
+        kill(holder)
+        waiter.use().alloc(4 * GIB)
+        assert "waits" not in terminal.showing("4 GiB of 12 GiB in use")
+
+
 def test_top_scrolls_and_survives_a_tiny_window(bench):
     for name in "first", "second", "third":
         bench.capped(group=name)
