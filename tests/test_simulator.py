@@ -250,6 +250,22 @@ def test_graph_memory_is_taken_at_launch_and_returned_by_a_trim(cu):
     assert reserves == [96, 32] and cu.read("used") == 0
 
 
+@scenario()
+def test_what_outlives_a_graph_uses_the_memory_of_earlier_ones_in_its_stream(cu):
+    cu.start()
+    first, second = cu.get("cuStreamCreate", 1), cu.get("cuStreamCreate", 1)
+    reserves = []
+    for stream, size, is_freed in (first, 256, True), (first, 256, False), (second, 32, True):
+        cu.do("cuStreamBeginCapture_v2", stream, 0)
+        pointer = cu.get("cuMemAllocAsync", size * MIB, stream)
+        if is_freed:
+            cu.do("cuMemFreeAsync", pointer, stream)
+        executable = cu.get("cuGraphInstantiateWithFlags", cu.end_capture(stream)[1], 0)
+        cu.do("cuGraphLaunch", executable, stream)
+        reserves.append(cu.read("graph_reserved") // MIB)
+    assert reserves == [256, 256, 288]
+
+
 @scenario(WSL="1", BLIND="1", DESKTOP="1GiB")
 def test_wsl_has_a_thin_loader_and_grants_past_the_card(cu):
     cu.start()

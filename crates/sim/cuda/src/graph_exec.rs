@@ -185,7 +185,7 @@ pub fn launch(d: &mut Driver, exec: Handle, stream: Handle) -> Result {
         .iter()
         .for_each(|&address| d.free_block(address, None));
     for (&card, demand) in &plan.demands {
-        d.hold_graph_scratch(card, stream, demand.peak - demand.outliving);
+        d.hold_graph_scratch(card, stream, *demand);
     }
     // What was sound when it was recorded can fail only on memory that has gone since.
     plan.works

@@ -176,15 +176,16 @@ impl Driver {
         Ok(())
     }
 
-    /// Keeps `bytes` from being trimmed until the host has seen `stream` complete.
-    pub fn hold_graph_scratch(&mut self, card: usize, stream: Handle, bytes: u64) {
+    /// Keeps a launch's scratch from being trimmed until the host has seen `stream` complete. What
+    /// outlives the launch takes the place of the stream's earlier scratch.
+    pub fn hold_graph_scratch(&mut self, card: usize, stream: Handle, demand: Demand) {
         let mark = self.mark(stream);
         let held = self.devices[card]
             .graph_memory
             .scratch
             .entry(stream)
             .or_insert((mark, 0));
-        *held = (mark, bytes.max(held.1));
+        *held = (mark, demand.peak.max(held.1) - demand.outliving);
     }
 
     pub fn trim_graph_memory(&mut self, card: usize) {
