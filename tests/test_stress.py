@@ -67,6 +67,11 @@ def test_case(bench, case, mode, seed):
     stress(bench, case, seed, **MODES[mode])
 
 
+def test_a_child_inherits_nothing_when_cuda_starts_during_its_fork(bench):
+    stress(bench, "fork_around_the_start", **MODES["reporting"])
+    assert (bench.folder / "report.json").exists()
+
+
 def test_the_cases_fail_without_the_preload(bench):
     with pytest.raises(AssertionError, match="gave 0, not"):
         stress(bench, "race", LD_PRELOAD="")

@@ -8,27 +8,40 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 use std::time::Duration;
 
-/// Held while the state is made, and across `fork`: a child born in between would inherit the
-/// descriptor that holds our place in the group, and keep us alive after our death.
-static MAKING: AtomicBool = AtomicBool::new(false);
-static STATE: AtomicPtr<()> = AtomicPtr::new(null_mut());
+/// A page of its own, which the kernel wipes in a child: a fork that had begun before our handlers
+/// were registered skips them.
+#[repr(align(4096))]
+struct Page {
+    /// Held while the state is made, and across `fork`: a child born in between would inherit the
+    /// descriptor that holds our place in the group, and keep us alive after our death.
+    making: AtomicBool,
+    state: AtomicPtr<()>,
+}
+
+static PAGE: Page = Page {
+    making: AtomicBool::new(false),
+    state: AtomicPtr::new(null_mut()),
+};
 
 extern "C" fn lock() {
-    while MAKING.swap(true, Acquire) {
+    while PAGE.making.swap(true, Acquire) {
         std::thread::sleep(Duration::from_micros(50));
     }
 }
 
 extern "C" fn unlock() {
-    MAKING.store(false, Release);
+    PAGE.making.store(false, Release);
 }
 
 extern "C" fn forget_and_unlock() {
-    STATE.store(null_mut(), Release);
+    PAGE.state.store(null_mut(), Release);
     unlock();
 }
 
 extern "C" fn watch_forks() {
+    let page = (&raw const PAGE).cast_mut().cast();
+    // SAFETY: the range is exactly `PAGE`, for which all zeroes is the starting value.
+    unsafe { libc::madvise(page, size_of::<Page>(), libc::MADV_WIPEONFORK) };
     // SAFETY: the handlers touch only atomics.
     unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(forget_and_unlock)) };
 }
@@ -48,7 +61,7 @@ impl Drop for Unlock {
 pub unsafe trait ProcessState: Sync + Sized + 'static {
     fn existing() -> Option<&'static Self> {
         // SAFETY: the pointer is null, or a leaked box of the only implementor.
-        unsafe { STATE.load(Acquire).cast::<Self>().as_ref() }
+        unsafe { PAGE.state.load(Acquire).cast::<Self>().as_ref() }
     }
 
     /// `make` must not call the loader or the driver.
@@ -60,7 +73,7 @@ pub unsafe trait ProcessState: Sync + Sized + 'static {
         let _unlock = Unlock;
         Self::existing().unwrap_or_else(|| {
             let state = Box::leak(Box::new(make()));
-            STATE.store((&raw mut *state).cast(), Release);
+            PAGE.state.store((&raw mut *state).cast(), Release);
             state
         })
     }

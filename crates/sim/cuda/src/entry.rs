@@ -1,7 +1,7 @@
 //! `cuInit`, and the one lock under which every other call runs.
 //!
-//! The lock is first taken after the fork handler is in place, and a child that inherits it in any
-//! state is turned away before it. So `fork` never has to wait for it.
+//! A child that inherits the lock in any state is turned away before it. So `fork` never has to
+//! wait for it.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -23,8 +23,18 @@ pub fn cards() -> Option<&'static Cards> {
         .as_ref()
 }
 
+/// At load, not in `cuInit`: a fork that has begun by then would skip the handler.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WATCH_FORKS: extern "C" fn() = watch_forks;
+
+extern "C" fn watch_forks() {
+    // SAFETY: the handler only stores to atomics, and this library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+}
+
 extern "C" fn in_forked_child() {
-    INHERITED.store(true, SeqCst);
+    INHERITED.store(STARTED.load(SeqCst), SeqCst);
     CARDS.get().into_iter().flatten().for_each(Cards::disown);
 }
 
@@ -40,11 +50,7 @@ pub fn init(flags: u32) -> Result {
         return Err(Error::InvalidValue);
     }
     let cards = cards().ok_or(Error::NoDevice)?;
-    if !STARTED.load(SeqCst) {
-        // SAFETY: the handler only stores to atomics, and this library is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
-        STARTED.store(true, SeqCst);
-    }
+    STARTED.store(true, SeqCst);
     let mut driver = lock()?;
     if driver.is_none() {
         let list = std::env::var("CUDA_VISIBLE_DEVICES").ok();
