@@ -21,9 +21,9 @@ impl Start {
     /// After each `cuInit`. An error is why the group's reserve cannot be had.
     pub fn after_init(&self) -> Result<(), String> {
         let (settings, chain) = (self.settings, self.member.chain());
-        let installed = || self.cards.installed();
+        let (budgets, installed) = (|| self.budgets.all(), || self.cards.installed());
         self.budgets
-            .warn(warnings::at_start(settings, &self.budgets.all(), installed));
+            .warn(warnings::at_start(settings, budgets, installed));
         if settings.reserve == <_>::default() || join::host(settings).is_some() {
             return Ok(());
         }

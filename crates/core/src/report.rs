@@ -122,7 +122,7 @@ impl Report {
     /// Writes the ledger's report as it stands. An error is one line for the user.
     pub fn save(ledger: &Ledger, path: &Path) -> Result<(), String> {
         let written = Self::of(ledger).and_then(|report| report.write(path));
-        written.map_err(|cause| format!("cannot write the report to {path:?}: {cause}"))
+        written.map_err(|cause| cannot_write(path, cause))
     }
 
     /// Replaces `path` in one step, so that a reader never sees half a report.
@@ -140,8 +140,12 @@ impl Report {
     /// Whether [`Self::write`] can be expected to work. Leaves an existing report as it is.
     pub fn check_writable(path: &Path) -> Result<(), String> {
         let tried = destination(path).and_then(|path| fs::remove_file(draft_beside(&path)?.1));
-        tried.map_err(|error| format!("cannot write the report to {path:?}: {error}"))
+        tried.map_err(|cause| cannot_write(path, cause))
     }
+}
+
+fn cannot_write(path: &Path, cause: io::Error) -> String {
+    format!("cannot write the report to {path:?}: {cause}")
 }
 
 /// The file behind `path`. Renaming over a link or a device would destroy it.

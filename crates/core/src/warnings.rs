@@ -11,16 +11,16 @@ const LEAST_USEFUL_LIMIT: u64 = 16 * MIB;
 pub const FAIL_IF_PEAK: &str = "VRAMCAP_FAIL_IF_PEAK";
 pub const STRICT: &str = "VRAMCAP_STRICT";
 
-/// `budgets` are all that bind the process. `installed` gives the machine's cards, if NVML can.
+/// `budgets` gives all that bind the process. `installed` gives the machine's cards, if NVML can.
 pub fn at_start(
     settings: &Settings,
-    budgets: &[Budget],
+    budgets: impl Fn() -> Vec<Budget>,
     installed: impl Fn() -> Option<Vec<Identity>>,
 ) -> Vec<String> {
     let mut warnings = Vec::new();
     let is_wanted =
         settings.group.is_some() || settings.report.is_some() || settings.reserve != <_>::default();
-    if !is_wanted && budgets.iter().all(|budget| *budget == Budget::default()) {
+    if !is_wanted && budgets().iter().all(|budget| *budget == Budget::default()) {
         warnings.push("no setting is given, so nothing is capped; set VRAMCAP_LIMIT, or VRAMCAP_LIMIT=none to watch".into());
     }
     for gate in [FAIL_IF_PEAK, STRICT] {

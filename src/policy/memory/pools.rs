@@ -60,7 +60,8 @@ pub struct Lease {
     size: u64,
 }
 
-/// The lease of a block that the program was given.
+/// The lease of a block that the program was given. As a flag in [`Lease`], that would make every
+/// block's record a quarter larger.
 pub struct Pooled(Lease);
 
 impl Drop for Pooled {

@@ -16,8 +16,8 @@ use crate::per_device::Identity;
 pub struct Account<'a> {
     /// In the order of [`Member::ledgers`], and then the root.
     levels: Vec<Level<'a>>,
-    /// How many of them are groups.
-    groups: usize,
+    /// How many of them are not the root. Every request asks several times.
+    recording: usize,
     /// Given if the last of `levels` is the root.
     place: Option<&'a Place>,
     turn: &'a Brief<()>,
@@ -35,12 +35,12 @@ impl Member {
             let place = self.chain().place.as_ref().filter(|_| !is_host);
             let root = place.map(|place| place.level(card)).transpose()?.flatten();
             let place = place.filter(|_| root.is_some());
-            let groups = levels.len();
+            let recording = levels.len();
             levels.extend(root);
             let changes = AtomicU64::new(0);
             io::Result::Ok(Account {
                 levels,
-                groups,
+                recording,
                 place,
                 turn: &self.turn,
                 changes,
@@ -61,7 +61,7 @@ impl<'a> Account<'a> {
 
     /// The levels that keep a record of what is held as what: all but the root.
     fn recording(&self) -> &[Level<'a>] {
-        &self.levels[..self.groups]
+        &self.levels[..self.recording]
     }
 
     pub fn card(&self) -> CardId {
@@ -76,7 +76,7 @@ impl<'a> Account<'a> {
     }
 
     fn ceiling(&self, level: usize, ceilings: &Ceilings) -> u64 {
-        if level < self.groups {
+        if level < self.recording {
             ceilings.groups.get(level).copied().unwrap_or(MAX_BYTES)
         } else {
             ceilings.root
@@ -161,7 +161,7 @@ impl<'a> Account<'a> {
             let group = level.ledger.group().unwrap_or_default();
             let (which, name) = match index {
                 0 => (BudgetLevel::Group, group),
-                _ if index < self.groups => (BudgetLevel::Parent, group),
+                _ if index < self.recording => (BudgetLevel::Parent, group),
                 _ => (BudgetLevel::User, user),
             };
             hit(

@@ -86,8 +86,6 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            drop(self.withdraw_all());
-        }
+        self.follow(0);
     }
 }

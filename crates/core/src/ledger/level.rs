@@ -139,26 +139,11 @@ impl<'a> Level<'a> {
             self.report(by, library());
         }
         if by > 0 && self.may_be_at_peak() {
-            let (held, used) = self.held_and_used();
-            if used > self.recent_peak.get() {
-                ledger.look_for_peak(card, self.seat);
-            }
-            if self.cached_total() > held {
+            ledger.look_for_peak(card, self.seat);
+            if self.cached_total() > self.held_by_all() {
                 self.recount();
             }
         }
-    }
-
-    /// What all members hold, with calls in flight and without, from one look at each.
-    fn held_and_used(&self) -> (u64, u64) {
-        let holdings = self.ledger.slots().map(|slot| &slot.holdings[self.index]);
-        let (mut held, mut used) = (0u64, 0u64);
-        for holding in holdings.filter(|holding| holding.held.get() > 0) {
-            let kinds = holding.kinds.iter().map(Word::get);
-            held = held.saturating_add(holding.held.get());
-            used = kinds.fold(used, u64::wrapping_add);
-        }
-        (held, used)
     }
 
     fn report(&self, by: i64, library: NameId) {

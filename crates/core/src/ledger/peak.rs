@@ -14,12 +14,14 @@ const INDEX_BITS: u32 = 8;
 
 impl Ledger {
     pub(super) fn look_for_peak(&self, card: CardId, seat: &Seat) {
-        self.sweep_if_due();
-        let kinds = self.by_kind(card);
-        self.card(card).recent_peak.raise(kinds.sum());
-        if let Some(rise @ 1..) = kinds.sum().checked_sub(self.peak(card)) {
-            self.annex.slots[seat.index].raised[period_at(self.elapsed_ms())].add(rise);
-            self.record_peak(card, kinds);
+        if self.used(card) > self.recent_peak(card) {
+            self.sweep_if_due();
+            let kinds = self.by_kind(card);
+            self.card(card).recent_peak.raise(kinds.sum());
+            if let Some(rise @ 1..) = kinds.sum().checked_sub(self.peak(card)) {
+                self.annex.slots[seat.index].raised[period_at(self.elapsed_ms())].add(rise);
+                self.record_peak(card, kinds);
+            }
         }
     }
 
