@@ -19,6 +19,16 @@ const PACKAGES: [&str; 5] = [
 
 const HEADER: &str = "include/vramcap.h";
 const HOOK: &str = "python/hook";
+const INPUTS: [&str; 8] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "src",
+    "crates/core",
+    "crates/report",
+    "crates/sim",
+    HEADER,
+    HOOK,
+];
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))
@@ -37,13 +47,8 @@ fn main() {
     if env::var_os("CARGO_FEATURE_CLI").is_none() {
         return;
     }
-    let sources = fs::read_dir("src")
-        .expect("src is readable")
-        .flatten()
-        .map(|entry| entry.path());
-    let inputs = ["Cargo.toml", "Cargo.lock", "crates", HEADER, HOOK].map(PathBuf::from);
-    for path in sources.filter(|path| !path.ends_with("bin")).chain(inputs) {
-        println!("cargo::rerun-if-changed={}", path.display());
+    for path in INPUTS {
+        println!("cargo::rerun-if-changed={path}");
     }
 
     let out_dir = PathBuf::from(variable("OUT_DIR"));

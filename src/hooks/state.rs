@@ -1,8 +1,8 @@
 //! Starts the policy on first use. If it cannot start, neither can CUDA.
 
 use tracing::error;
-use vramcap_core::report::Report;
 use vramcap_core::settings::{Settings, SettingsError, UserBudget};
+use vramcap_report::Report;
 
 use super::Call;
 use super::entry::{guarded, is_inside_hook};

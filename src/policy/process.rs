@@ -1,10 +1,13 @@
 //! Wires the components together. They live until the process ends, so that frees from exit
 //! handlers find them intact.
 
+use std::error::Error;
+
 use tracing::{info, warn};
 use vramcap_core::account::Membership;
-use vramcap_core::group::{self, JoinError};
+use vramcap_core::group::{self};
 use vramcap_core::settings::{Settings, UserBudget};
+use vramcap_report::Report;
 
 use super::admit::Admission;
 use super::attribution::Attribution;
@@ -48,13 +51,17 @@ fn keep<T>(component: T) -> &'static T {
 
 impl Process {
     /// After an error, CUDA must not start.
-    pub fn start(settings: Settings, policy: UserBudget) -> Result<Self, JoinError> {
+    pub fn start(settings: Settings, policy: UserBudget) -> Result<Self, Box<dyn Error>> {
         let settings = keep(settings);
         log::start(settings);
         let name = group::program_name();
+        let report = settings.report.as_deref();
+        report.map_or(Ok(()), Report::check_writable)?;
         let member = keep(group::become_member(settings, &policy, &name, |it| {
             warn!("{it}")
         })?);
+        // If this process is killed, an earlier run's report must not pass for its own.
+        report.map_or(Ok(()), |path| Report::save(member.ledger(), path))?;
         let group = member.ledger().name().unwrap_or("(none)");
         info!("{name} started, in group {group}");
         unsettled::start_afresh();

@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use tracing::{debug, warn};
 use vramcap_core::account::{Membership, Recoveries};
 use vramcap_core::history::{Refusal, Work};
-use vramcap_core::report::{BudgetHit, BudgetLevel, OTHER_USERS, Refuser};
 use vramcap_core::units::Kind;
 use vramcap_core::units::{Asked, Human};
+use vramcap_report::{BudgetHit, BudgetLevel, OTHER_USERS, Refuser};
 
 use super::attribution::Attribution;
 use super::base::{ABSURD, lock};

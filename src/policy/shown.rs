@@ -2,9 +2,9 @@
 
 use vramcap_core::history::{self, Peaks};
 use vramcap_core::os::host_memory;
-use vramcap_core::report::OverheadMethod;
-use vramcap_core::report::Snapshot;
 use vramcap_core::settings::Limits;
+use vramcap_report::OverheadMethod;
+use vramcap_report::Snapshot;
 
 use super::admit::DRIVER_MARGIN;
 use super::device::{Card, Cards, Contexts};

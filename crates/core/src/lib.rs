@@ -25,6 +25,5 @@ pub mod ledger;
 pub mod history;
 
 pub mod account;
-pub mod report;
 
 pub mod group;

@@ -14,9 +14,9 @@ use tracing::debug;
 use vramcap_core::history::Peaks;
 use vramcap_core::ledger::Ceilings;
 use vramcap_core::overhead::{CONTEXT_BOUND, Processes, context_cost};
-use vramcap_core::report::OverheadMethod;
 use vramcap_core::settings;
 use vramcap_core::units::{Human, Kind, MIB};
+use vramcap_report::OverheadMethod;
 
 pub use probe::Probe;
 use probe::listed;

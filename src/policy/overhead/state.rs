@@ -2,8 +2,8 @@
 
 use vramcap_core::account::Charge;
 use vramcap_core::overhead::{Measurements, OwnEntry, Processes, Schedule};
-use vramcap_core::report::OverheadMethod;
 use vramcap_core::units::Kind;
+use vramcap_report::OverheadMethod;
 
 use crate::policy::device::{Card, ContextId};
 

@@ -8,7 +8,6 @@ use crate::account::Membership;
 use crate::history::History;
 use crate::ledger::{Chain, Link, MAX_LINKS, Role, UNKNOWN};
 use crate::os;
-use crate::report::{Report, WriteError};
 use crate::settings::{Budget, Settings, UserBudget, default_state_dir};
 use crate::store::{Handover, NEST_PREFIX, Notice, ROOT, StateDir, Store, StoreError};
 use crate::units::{Label, lineage};
@@ -20,8 +19,6 @@ pub const UNNAMED_PREFIX: &str = "run-";
 pub enum JoinError {
     #[error(transparent)]
     Store(#[from] StoreError),
-    #[error(transparent)]
-    Report(#[from] WriteError),
     #[error(transparent)]
     Root(#[from] RootError),
     #[error("{0}: run `vramcap run` as this user, or as root")]
@@ -45,16 +42,13 @@ pub fn program_name() -> String {
     name.to_string_lossy().into()
 }
 
-/// Makes this process a member, and starts its report.
+/// Makes this process a member.
 pub fn become_member(
     settings: &Settings,
     policy: &UserBudget,
     program: &str,
     warn: impl Fn(String),
 ) -> Result<Membership, JoinError> {
-    if let Some(path) = &settings.report {
-        Report::check_writable(path)?;
-    }
     let by_default = || Label::of_command(program, std::env::args_os().skip(1));
     let label = settings.label.clone().unwrap_or_else(by_default);
     let chain = enter(settings, policy, &label, warn)?;
@@ -72,10 +66,8 @@ pub fn become_member(
             .ledgers()
             .for_each(|it| History(it).note_spill_is_shown());
     }
-    if let Some(path) = &settings.report {
+    if settings.report.is_some() {
         History(member.ledger()).start_reporting();
-        // If this process is killed, an earlier run's report must not pass for its own.
-        Report::save(member.ledger(), path)?;
     }
     Ok(member)
 }

@@ -7,12 +7,14 @@ mod peak;
 mod phases;
 pub mod records;
 mod refusals;
+mod snapshot;
 mod timeline;
 
 pub use limits::LimitHistory;
 pub use peak::{Peaks, grower};
 pub use phases::Phases;
 pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId, Refusals, Work};
+pub use snapshot::Snapshot;
 pub use timeline::Timeline;
 
 use crate::ledger::{CardEntry, Ledger, Member};

@@ -60,6 +60,35 @@ pub struct BudgetHit {
     pub used: u64,
 }
 
+/// Whose limit a level has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LevelOwner {
+    Process,
+    /// A `run` inside another.
+    Nest,
+    Group,
+    User,
+    /// The whole card, against what the user's groups hold and have been promised.
+    Card,
+    /// What was really free, less the headroom and other users' reserves.
+    Free,
+}
+
+/// One level as the rule saw it at a refusal, without the refused request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WeighedLevel {
+    pub owner: LevelOwner,
+    /// The group's or the nest's; otherwise empty.
+    pub name: String,
+    /// None is no limit.
+    pub limit: Option<u64>,
+    pub used: u64,
+    /// Its own members' use, and its children's weights.
+    pub inside: u64,
+    pub reserve: u64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PeakMakeup {
     pub at_ms: u64,
@@ -123,6 +152,9 @@ pub struct RefusalGroup {
     pub can_spill: Option<bool>,
     #[serde(default)]
     pub budget: Option<BudgetHit>,
+    /// What the rule knew, in the order in which it takes them.
+    #[serde(default)]
+    pub levels: Vec<WeighedLevel>,
     /// The member that had raised the group's peak the most lately, and by how much.
     #[serde(default)]
     pub grower: Option<Holder>,

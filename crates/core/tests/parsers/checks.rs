@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 use vramcap_core::account::{Account, Membership};
 use vramcap_core::history::{History, Peaks, Refusal, Refusals};
 use vramcap_core::ledger::{Ceilings, Chain, Link, Role};
-use vramcap_core::report::{Refuser, Report};
 use vramcap_core::settings::{Budget, Key, Settings};
 use vramcap_core::store::annex::Second;
 use vramcap_core::store::layout::State;
 use vramcap_core::store::{self, StateDir, Store};
 use vramcap_core::units::{GIB, Grammar, Identity, Kind, Label, MIB, PerDevice, Size};
+use vramcap_report::{Refuser, Report};
 
 pub const LIMIT: Grammar = Grammar {
     no_size: "none",

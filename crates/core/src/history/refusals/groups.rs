@@ -43,6 +43,7 @@ impl Refusals<'_> {
         let kind = annex.and_then(|it| Kind::ALL.get(it.kind.get()? as usize));
         let phase = annex.map(|it| it.phase.get()).filter(|it| !it.is_empty());
         RefusalGroup {
+            levels: Vec::new(),
             size: entry.size.get(),
             at_least: entry.code.get() >> 32 != 0,
             caller: names.or_unknown(entry.caller.get()),

@@ -1,0 +1,256 @@
+//! `vramcap run`: a command under the cap.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use vramcap_core::os;
+use vramcap_core::settings::LogLevel;
+use vramcap_core::settings::warnings::{FAIL_IF_PEAK, STRICT};
+use vramcap_report::{Exit, Report};
+
+use crate::flags::SettingFlags;
+use crate::gates::Gates;
+use crate::launch::{self, Hook, Job, Lookout, Manner, Simulate, Wait, preloadable};
+use crate::oversight::Oversight;
+use crate::queue::{NO_ROOM, QueueFlags, QueuedJob};
+use crate::trace::{self, Tracing};
+use crate::{OWN_FAILURE, durations, say};
+use vramcap_report::verdict::{Verdict, may_have_given_up};
+
+const USUAL_GRACE: Duration = Duration::from_secs(30);
+const REPORT_PERIOD: Duration = Duration::from_secs(1);
+/// The variables for this run's own flags, which a run inside it must not inherit.
+pub const OWN_VARIABLES: [&str; 5] = [
+    trace::VARIABLE,
+    STRICT,
+    FAIL_IF_PEAK,
+    "VRAMCAP_QUEUE",
+    "VRAMCAP_QUEUE_TIMEOUT",
+];
+
+/// Run a command, and everything that it starts, under one cap
+#[derive(clap::Args)]
+// So that a suggested flag can be added to a command line that has it already.
+#[command(args_override_self = true)]
+#[command(after_help = "\
+Examples:
+  vramcap run --limit 8GiB -- python train.py
+  vramcap run --headroom 256MiB -- trtllm-build --checkpoint_dir ckpt
+  vramcap run --group team/job --reserve 4GiB --limit 10GiB --queue -- python train.py
+  vramcap run --gpus 1 --reserve 5GiB --preemptible --queue -- python sweep.py
+  vramcap run --strict --fail-if-peak 20GiB --report run.json -- pytest
+  vramcap run --simulate 12GiB --limit 4GiB -- python probe.py
+
+A command that fails gives its own exit status. Otherwise it is 3 for --fail-if-peak; 75 if the reserve
+cannot be had or the job stepped aside; 125 for --strict or if vramcap failed; 126 if the command cannot
+be executed; 127 if it was not found.")]
+pub struct Run {
+    /// Wait for every descendant, and fail if one that outlives the command crashes
+    #[arg(long)]
+    wait: bool,
+    /// End the descendants that still hold GPU memory when the command ends
+    #[arg(long, conflicts_with = "wait")]
+    kill_orphans: bool,
+    /// The time between SIGTERM and SIGKILL, for --preemptible and --kill-orphans [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = durations::parse)]
+    grace: Option<Duration>,
+    #[command(flatten)]
+    gates: Gates,
+    #[command(flatten)]
+    tracing: Tracing,
+    #[command(flatten)]
+    simulate: Simulate,
+    #[command(flatten)]
+    queue: QueueFlags,
+    #[command(flatten)]
+    settings: SettingFlags,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD", help_heading = None)]
+    command: Vec<OsString>,
+}
+
+/// How a job came to its end.
+enum Outcome {
+    /// With a sentence for each descendant that escaped the cap.
+    Ended(Exit, Vec<String>),
+    SteppedAside(Exit),
+    /// With the status for that.
+    NotStarted(ExitCode),
+}
+
+impl Run {
+    pub fn execute(self) -> Result<ExitCode> {
+        launch::end_at_signals_as_pid_1()?;
+        ensure!(
+            self.grace.is_none() || self.queue.preemptible || self.kill_orphans,
+            "--grace is for --preemptible or --kill-orphans: give one of them"
+        );
+        let mut settings = self.settings.load()?;
+        let within = (!settings.enclosing.is_empty()).then_some(settings.from_run.job);
+        if self.queue.preemptible {
+            settings.from_run.job = os::unique_number();
+        }
+        let hook = Hook {
+            simulated: self.simulate.is_given(),
+            trace: self.tracing.trace,
+            cache: false,
+        };
+        let job = Job::prepare(settings, &self.simulate, &self.command)?.with_hook(hook)?;
+        let (queued, path) = (
+            QueuedJob::new(&self.queue, &job, within)?,
+            job.settings.report.as_deref(),
+        );
+        // From the start, so that an earlier run's report never passes for this one's.
+        let before = job.report(&self.command, None)?;
+        write(&before, path)?;
+        let exit = match self.see_through(&job, queued)? {
+            Outcome::NotStarted(status) => return Ok(status),
+            Outcome::SteppedAside(exit) => {
+                let written = job
+                    .report(&self.command, Some(exit))
+                    .and_then(|it| write(&it, path));
+                written.unwrap_or_else(|error| say(format_args!("{error:#}")));
+                Exit::Code(NO_ROOM.into())
+            }
+            Outcome::Ended(exit, strays) => self
+                .conclude(&job, &before, exit, &strays)
+                .unwrap_or_else(|error| {
+                    say(format_args!("{error:#}"));
+                    if exit == Exit::Code(0) {
+                        Exit::Code(OWN_FAILURE.into())
+                    } else {
+                        exit
+                    }
+                }),
+        };
+        drop(job);
+        Ok(launch::end_as(exit))
+    }
+
+    /// Waits for room and runs the command, and both again each time that it has stepped aside.
+    fn see_through(&self, job: &Job, queued: Option<QueuedJob>) -> Result<Outcome> {
+        let path = job.settings.report.as_deref();
+        let manner = &Manner {
+            wait: match self.gates.is_any() || path.is_some() {
+                _ if self.wait => Wait::Yes,
+                true => Wait::UntilSignalled,
+                false => Wait::No,
+            },
+            grace: self.grace.unwrap_or(USUAL_GRACE),
+            kills_orphans: self.kill_orphans,
+            may_restart: self.queue.preemptible && self.queue.waits(),
+        };
+        if job.settings.log >= LogLevel::Warn {
+            preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
+        }
+        // SAFETY: no thread is started before the command is.
+        let lookout = unsafe { Lookout::new(job) };
+        thread::scope(|scope| {
+            let (_running, ended) = mpsc::channel::<()>();
+            // In case this process is killed. A failure that lasts is said at the end.
+            let keep_recent = move || {
+                while ended.recv_timeout(REPORT_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                    let _ = job.report(&self.command, None).map(|it| write(&it, path));
+                }
+            };
+            let start_threads = Some(|| {
+                job.hand_over_on_request();
+                let _ = path.map(|_| thread::Builder::new().spawn_scoped(scope, keep_recent));
+                lookout.start()
+            });
+            let mut oversight = Oversight {
+                job,
+                manner,
+                queued,
+                start_threads,
+                looking: None,
+            };
+            loop {
+                let mut command = job.command(&self.command);
+                OWN_VARIABLES
+                    .iter()
+                    .for_each(|name| _ = command.env_remove(name));
+                if let Some(queued) = &mut oversight.queued {
+                    if !queued.wait()? {
+                        return Ok(Outcome::NotStarted(NO_ROOM.into()));
+                    }
+                    command.envs(
+                        queued
+                            .visible_devices()
+                            .map(|it| ("CUDA_VISIBLE_DEVICES", it)),
+                    );
+                    queued.prepare_to_start();
+                }
+                let ending = match launch::supervise(command, manner, &mut oversight) {
+                    Ok(ending) => ending,
+                    Err(error) => {
+                        return Ok(Outcome::NotStarted(launch::could_not_start(
+                            &self.command[0],
+                            &error,
+                        )));
+                    }
+                };
+                if !ending.has_stepped_aside {
+                    let strays = oversight.looking.map(|it| it.finish());
+                    return Ok(Outcome::Ended(ending.exit, strays.unwrap_or_default()));
+                } else if !manner.may_restart {
+                    return Ok(Outcome::SteppedAside(ending.exit));
+                }
+                oversight
+                    .queued
+                    .iter_mut()
+                    .for_each(QueuedJob::stepped_aside);
+            }
+        })
+    }
+
+    /// Says the verdict, judges the gates and writes the report. Gives the exit that follows.
+    fn conclude(&self, job: &Job, before: &Report, exit: Exit, strays: &[String]) -> Result<Exit> {
+        let (path, log) = (job.settings.report.as_deref(), job.settings.log);
+        let mut report = match job.report(&self.command, Some(exit)) {
+            Err(_) if path.is_none() && !self.gates.is_any() => return Ok(exit),
+            report => report?,
+        };
+        self.tracing.check(&mut report, log);
+        // A named group may have a past.
+        let refusals = |report: &Report| {
+            report
+                .devices
+                .iter()
+                .map(|it| it.refusals)
+                .fold(0, u64::saturating_add)
+        };
+        let hooks_fired = report.processes > before.processes;
+        let has_a_lead =
+            refusals(&report) > refusals(before) || (hooks_fired && may_have_given_up(&report));
+        let is_expected = matches!(
+            exit,
+            Exit::Code(0) | Exit::Signal(libc::SIGINT | libc::SIGPIPE)
+        );
+        if has_a_lead && !is_expected && log > LogLevel::Off {
+            say_verdict(&report, path);
+        }
+        let exit = self.gates.judge(&mut report, exit, hooks_fired, strays);
+        report
+            .notes
+            .extend(strays.iter().map(|it| format!("{it}.")));
+        write(&report, path).map(|()| exit)
+    }
+}
+
+fn write(report: &Report, path: Option<&Path>) -> Result<()> {
+    Ok(path.map_or(Ok(()), |path| report.write(path))?)
+}
+
+fn say_verdict(report: &Report, path: Option<&Path>) {
+    Verdict::of(report).lines().for_each(crate::say);
+    match path {
+        Some(path) => say(format_args!("  More: `vramcap explain {path:?}`")),
+        None => say("  For who held what, add `--report FILE`, then run `vramcap explain FILE`."),
+    }
+}

@@ -1,0 +1,165 @@
+//! Runs the tries of a search, and says how each one went.
+
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use serde::Serialize;
+use vramcap_core::settings::{Key, Origin, Settings};
+use vramcap_core::units::{Human, Size};
+use vramcap_report::{Exit, Report};
+
+use super::{Vary, peak};
+use crate::inbox::Inbox;
+use crate::launch::trial::{self, Capture, Outcome};
+use crate::launch::{Hook, Job, Simulate};
+use crate::say;
+use vramcap_report::verdict::text::{Span, ending};
+
+const LINES_OF_A_FAILURE: usize = 15;
+
+/// Why there will be no more tries.
+pub enum Stop {
+    CannotStart(io::Error),
+    Signal(i32),
+    Error(anyhow::Error),
+}
+
+impl<Cause: Into<anyhow::Error>> From<Cause> for Stop {
+    fn from(cause: Cause) -> Self {
+        Self::Error(cause.into())
+    }
+}
+
+/// How a try differs from the command line.
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Nothing,
+    Limit(u64),
+    Value(&'a Vary, u64),
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    /// None where it was the one in the settings.
+    limit: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<u64>,
+    passed: bool,
+    exit: Exit,
+    peak: u64,
+    duration_ms: u64,
+}
+
+pub struct Try {
+    pub report: Report,
+    pub passed: bool,
+    pub timed_out: bool,
+    pub took: Duration,
+    /// How much of the peak it could have done without, where its framework has said.
+    pub cache: Option<u64>,
+    output: Capture,
+}
+
+impl Try {
+    /// What it would take without its cache, to reach `peak`. Some of a cache is gaps that stay.
+    pub fn without_cache(&self, peak: u64) -> Option<u64> {
+        let live = peak.saturating_sub(self.cache?);
+        Some(peak.min(live.saturating_add(live / 40)))
+    }
+
+    /// A framework with a limit of its own fails without asking the driver, and says so like this.
+    pub fn says_out_of_memory(&self) -> bool {
+        let lines = self.output.tail(LINES_OF_A_FAILURE).unwrap_or_default();
+        lines.iter().any(|it| it.contains("CUDA out of memory"))
+    }
+
+    pub fn say_output(&self) -> io::Result<()> {
+        let lines = self.output.tail(LINES_OF_A_FAILURE)?;
+        lines
+            .iter()
+            .for_each(|line| say(format_args!("  | {line}")));
+        Ok(())
+    }
+}
+
+pub struct Tries<'a> {
+    pub settings: &'a Settings,
+    pub simulate: &'a Simulate,
+    pub hook: Hook,
+    pub command: &'a [OsString],
+    pub shows_output: bool,
+    pub done: Vec<Summary>,
+    /// The hook's notes that have been passed on from a try's hidden output.
+    pub notes_said: Vec<String>,
+}
+
+impl Tries<'_> {
+    pub fn run(&mut self, change: Change, timeout: Option<Duration>) -> Result<Try, Stop> {
+        let (mut settings, mut words) = (self.settings.clone(), self.command.to_vec());
+        // A reserve above the limit that is being tried would be refused.
+        settings.set(Key::Reserve, "none".as_ref(), Origin::Flag)?;
+        let (mut limit, mut value) = (None, None);
+        if let Change::Limit(bytes) = change {
+            let set = settings
+                .budget
+                .set(Key::Limit, &Size::Bytes(bytes).to_string());
+            set?;
+            settings.origins.insert(Key::Limit, Origin::Flag);
+            limit = Some(bytes);
+        }
+        let title = if let Change::Value(vary, number) = change {
+            (words, value) = (vary.put(number, &words), Some(number));
+            format!("{}={number}", vary.name)
+        } else {
+            let under = settings.value(Key::Limit).unwrap_or_else(|| "none".into());
+            format!("limit {}", under.display())
+        };
+        let job = Job::prepare(settings, self.simulate, &words)?.with_hook(self.hook)?;
+        let (mut command, output) = (job.command(&words), Capture::new()?);
+        if self.shows_output {
+            command.stdout(io::stderr());
+        } else {
+            command.stdout(output.sink()?).stderr(output.sink()?);
+        }
+        say(format_args!("try {}, {title} ...", self.done.len() + 1));
+        let ran = trial::run_timed(command, timeout, || job.hand_over_on_request());
+        let (outcome, took) = ran.map_err(Stop::CannotStart)?;
+        let (exit, result) = match outcome {
+            Outcome::Ended(exit) => (exit, ending(exit)),
+            Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
+            Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
+        };
+        let report = job.report(&words, Some(exit))?;
+        let (passed, peak) = (exit == Exit::Code(0), peak(&report));
+        let duration_ms = took.as_millis() as u64;
+        for note in job.inbox().into_iter().flat_map(Inbox::notes) {
+            if !self.shows_output && !self.notes_said.contains(&note) {
+                say(&note);
+                self.notes_said.push(note);
+            }
+        }
+        say(format_args!(
+            "  {result} after {}, with a peak of {}",
+            Span(duration_ms),
+            Human(peak)
+        ));
+        self.done.push(Summary {
+            limit,
+            value,
+            passed,
+            exit,
+            peak,
+            duration_ms,
+        });
+        let timed_out = outcome == Outcome::TimedOut;
+        Ok(Try {
+            report,
+            passed,
+            timed_out,
+            took,
+            cache: job.inbox().and_then(Inbox::cache),
+            output,
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! A process tree's group, and the environment that puts a command in it.
+
+use std::ffi::OsString;
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use vramcap_core::history::History;
+use vramcap_core::ledger::{Chain, Ledger, Role};
+use vramcap_core::settings::{LogLevel, RUN_VARIABLE, Settings, UserBudget, default_state_dir};
+use vramcap_core::store::{Handover, ROOT, StateDir};
+use vramcap_core::units::Label;
+use vramcap_core::{group, os};
+use vramcap_report::{Exit, Report, SIMULATED};
+
+use super::libraries::{self, Wish};
+use super::{Hook, Simulate, nesting};
+use crate::inbox::Inbox;
+use crate::{around, trace};
+
+/// Keeps the group alive, so that its ledger can be read however the command ends.
+pub struct Job {
+    chain: Arc<Chain>,
+    /// The link of the ledger that holds this run's own process tree: its nest, or else its group.
+    own: usize,
+    /// As the process tree gets them.
+    pub settings: Settings,
+    is_simulated: bool,
+    was_living: bool,
+    handover: Option<Arc<Handover>>,
+    variables: Vec<(String, OsString)>,
+    /// Those that put a process on the same card.
+    pub card_variables: Vec<(String, OsString)>,
+    inbox: Option<Inbox>,
+    // After the ledgers: fields are dropped in order, and only a group that we have left can end.
+    _leftovers: Leftovers,
+}
+
+impl Job {
+    /// Checks all that can be checked before anything starts. `words` is the command.
+    pub fn prepare(
+        mut settings: Settings,
+        simulate: &Simulate,
+        words: &[OsString],
+    ) -> Result<Self> {
+        check_outputs(&settings)?;
+        let (policy, library) = (UserBudget::load()?, libraries::preload(Wish::Reachable)?);
+        let nest = nesting::settle(&mut settings)?;
+        let name = settings.group.clone().unwrap_or_default();
+        let was_living = matches!(StateDir::new(&settings.state_dir).open(&name), Ok(Some(_)));
+        let card_folder = settings
+            .state_dir
+            .join(format!(".card-{}", os::unique_suffix()));
+        if simulate.is_private() {
+            settings.from_run.private_root = Some(card_folder.clone());
+        }
+        let warn = |warning| _ = (settings.log >= LogLevel::Warn).then(|| crate::say(warning));
+        let chain = group::enter(&settings, &policy, &label(&settings, words), warn)?;
+        let own = chain
+            .links
+            .iter()
+            .position(|it| it.ledger.name() == nest.as_deref())
+            .unwrap_or(0);
+        if settings.report.is_some() {
+            History(&chain.links[own].ledger).start_reporting();
+        }
+        let handover = tell_descendants(&mut settings, &chain)?;
+        let mut variables = settings.variables();
+        variables.push((
+            RUN_VARIABLE.into(),
+            serde_json::to_string(&settings.from_run)?.into(),
+        ));
+        let preloads = libraries::ld_preload_with(&library, &simulate.runtime()?);
+        variables.push(("LD_PRELOAD".into(), preloads));
+        Ok(Self {
+            chain: Arc::new(chain),
+            own,
+            is_simulated: simulate.is_given(),
+            was_living,
+            handover,
+            variables,
+            card_variables: simulate.variables(&card_folder)?,
+            inbox: None,
+            _leftovers: Leftovers {
+                state_dir: settings.state_dir.clone(),
+                card_folder,
+            },
+            settings,
+        })
+    }
+
+    pub fn with_hook(mut self, hook: Hook) -> Result<Self> {
+        self.inbox = hook.prepare(&self.settings, &mut self.variables)?;
+        Ok(self)
+    }
+
+    pub fn inbox(&self) -> Option<&Inbox> {
+        self.inbox.as_ref()
+    }
+
+    pub fn chain(&self) -> &Arc<Chain> {
+        &self.chain
+    }
+
+    /// The one that gates and verdicts go by.
+    pub fn ledger(&self) -> &Ledger {
+        &self.chain.links[self.own].ledger
+    }
+
+    /// From now on, lets in the processes that have changed user.
+    pub fn hand_over_on_request(&self) {
+        let (Some(handover), chain) = (self.handover.clone(), Arc::downgrade(&self.chain)) else {
+            return;
+        };
+        let answer_all = move || {
+            while let (Ok(caller), Some(chain)) = (handover.next_caller(), chain.upgrade()) {
+                // A caller that is turned away says so itself.
+                let _ = group::hand_over(&handover, caller, &chain);
+            }
+        };
+        let _ = std::thread::Builder::new().spawn(answer_all);
+    }
+
+    /// What the tree has done so far, as the doing of the command `words`.
+    pub fn report(&self, words: &[OsString], exit: Option<Exit>) -> Result<Report> {
+        let group = self.chain.own_group();
+        group.members().sweep();
+        self.ledger().members().sweep();
+        let mut report = Report::of(self.ledger())?;
+        if self.is_simulated && report.devices.is_empty() {
+            report.notes.push(SIMULATED.into());
+        }
+        report
+            .notes
+            .extend(self.inbox.iter().flat_map(Inbox::notes));
+        trace::add(&mut report, &self.inbox);
+        let mut report = Report {
+            group: group.name().map(str::to_owned),
+            group_lives_on: self.was_living
+                || (exit.is_some() && group.members().iter().next().is_some()),
+            command: words.iter().map(|it| it.to_string_lossy().into()).collect(),
+            exit,
+            ..report
+        };
+        around::add(&mut report, self.ledger(), &self.settings);
+        Ok(report)
+    }
+
+    /// `words` is the program and its arguments.
+    pub fn command(&self, words: &[OsString]) -> Command {
+        let mut command = Command::new(&words[0]);
+        let variables = self.variables.iter().chain(&self.card_variables);
+        command.args(&words[1..]).envs(variables.cloned());
+        command
+    }
+}
+
+/// What the job is called while it waits in the queue.
+fn label(settings: &Settings, words: &[OsString]) -> Label {
+    let program = words.first().map(PathBuf::from).unwrap_or_default();
+    let program = program.file_name().unwrap_or_default().to_string_lossy();
+    let by_default = || Label::of_command(&program, words.iter().skip(1).cloned());
+    settings.label.clone().unwrap_or_else(by_default)
+}
+
+/// Fills in `from_run`, and gives the handover that it names.
+fn tell_descendants(settings: &mut Settings, chain: &Chain) -> Result<Option<Arc<Handover>>> {
+    let has_changed_user = settings.former_user().is_some();
+    let from_run = &mut settings.from_run;
+    for parent in chain.with_role(Role::Group).skip(1) {
+        let (name, budget) = (
+            parent.name().unwrap_or_default(),
+            parent.budget().founding()?,
+        );
+        from_run.budgets.insert(name.into(), budget.to_string());
+    }
+    if let Some(path) = &settings.report {
+        from_run.report = Some(path.to_string_lossy().into());
+    }
+    if has_changed_user {
+        return Ok(None);
+    }
+    from_run.user = Some(os::outer_user_id());
+    // Only root's commands can change user. With no handover, one that does is told why it cannot start.
+    let handover = (from_run.user == Some(0))
+        .then(|| Handover::open().ok())
+        .flatten();
+    from_run.handover = handover.as_ref().map(|it| it.address.clone());
+    Ok(handover.map(Arc::new))
+}
+
+fn check_outputs(settings: &Settings) -> Result<()> {
+    if let Some(path) = &settings.report {
+        Report::check_writable(path)?;
+    }
+    if let Some(path) = settings
+        .log_file
+        .as_ref()
+        .filter(|path| path.is_file() || path.is_dir() || !path.exists())
+    {
+        let opened = OpenOptions::new().append(true).create(true).open(path);
+        opened.with_context(|| format!("cannot write to log_file {path:?}"))?;
+    }
+    Ok(())
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.inbox.iter().for_each(Inbox::clear);
+    }
+}
+
+struct Leftovers {
+    state_dir: PathBuf,
+    card_folder: PathBuf,
+}
+
+impl Drop for Leftovers {
+    fn drop(&mut self) {
+        StateDir::new(&self.state_dir).tidy();
+        Inbox::tidy(&self.state_dir);
+        // Opening a root removes it if nobody is in it any more.
+        let has_ended = |folder| matches!(StateDir::new(folder).open(ROOT), Ok(None));
+        let default = default_state_dir(os::outer_user_id());
+        has_ended(&default);
+        if self.card_folder.exists() && has_ended(&self.card_folder) {
+            let _ = fs::remove_dir_all(&self.card_folder);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The embedded libraries, written out where the loader can find them.
+//!
+//! The folder is named for its contents, so a path once printed keeps working after an upgrade.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use vramcap_core::os;
+
+use crate::embedded::embedded;
+
+pub const PRELOAD_NAME: &str = "libvramcap.so";
+const NVIDIAS: [&str; 3] = ["libcuda.so", "libcudart", "libnvidia-ml.so"];
+
+/// How the files of the simulated runtime's fronts begin. A name like NVIDIA's would make PyTorch
+/// load the real libraries by path, and the shims prefer a copy that a wheel has renamed.
+const FRONT_PREFIX: &str = "vramcap-sim-";
+
+pub(super) const HOOK_FOLDER: &str = "vramcap-python-hook";
+
+/// What matters most in the folder that the libraries go to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wish {
+    Lasting,
+    /// Root's command may change user, and the loader skips a preload that it cannot read.
+    Reachable,
+}
+
+/// The path of `libvramcap.so`, which has been seen to load: the loader would only warn.
+pub fn preload(wish: Wish) -> Result<PathBuf> {
+    in_first_usable_folder(wish, |folder| {
+        let path = folder.join(PRELOAD_NAME);
+        write_unless_there(&path, embedded().preload)?;
+        // SAFETY: when it is loaded, the library only reads the environment.
+        unsafe { libloading::Library::new(&path) }?;
+        Ok(path)
+    })
+}
+
+/// A folder for `LD_LIBRARY_PATH` that holds the simulated driver and NVML.
+pub fn simulated_card(wsl: bool) -> Result<PathBuf> {
+    in_first_usable_folder(Wish::Reachable, |folder| {
+        let folder = folder.join(if wsl { "sim-wsl" } else { "sim" });
+        make_folder(&folder)?;
+        write_unless_there(&folder.join("libnvidia-ml.so.1"), embedded().nvml)?;
+        write_unless_there(
+            &folder.join("libcuda.so.1"),
+            if wsl {
+                embedded().wsl_loader
+            } else {
+                embedded().driver
+            },
+        )?;
+        link(&folder, "libnvidia-ml.so")?;
+        if wsl {
+            write_unless_there(&folder.join("libcuda.so.1.1"), embedded().driver)?;
+            // On WSL this is a second copy, which loads under a handle of its own.
+            write_unless_there(&folder.join("libcuda.so"), embedded().wsl_loader)?;
+        } else {
+            link(&folder, "libcuda.so")?;
+        }
+        Ok(folder)
+    })
+}
+
+/// The simulated runtime and cuBLAS, for `LD_PRELOAD`: nothing else overrides a wheel's `RPATH`.
+pub fn simulated_runtime() -> Result<Vec<PathBuf>> {
+    in_first_usable_folder(Wish::Reachable, |folder| {
+        write_unless_there(&folder.join("libcudart-sim.so"), embedded().runtime)?;
+        let install = |(name, contents): &(&str, &[u8])| {
+            let path = folder.join(format!("{FRONT_PREFIX}{name}"));
+            write_unless_there(&path, contents).map(|()| path)
+        };
+        embedded().fronts.iter().map(install).collect()
+    })
+}
+
+/// A folder for `PYTHONPATH` that holds the Python hook.
+pub fn python_hook() -> Result<PathBuf> {
+    in_first_usable_folder(Wish::Reachable, |folder| {
+        let folder = folder.join(HOOK_FOLDER);
+        make_folder(&folder)?;
+        for (name, contents) in embedded().hook {
+            write_unless_there(&folder.join(name), contents)?;
+        }
+        Ok(folder)
+    })
+}
+
+/// `LD_PRELOAD` with our library added, and any other copy of it taken out.
+///
+/// Ours follows the user's: sanitizers insist on being first, and earlier preloads reach us by
+/// `RTLD_NEXT`. NVIDIA's libraries pass nothing on, so they follow ours.
+pub fn ld_preload(library: &Path) -> OsString {
+    ld_preload_with(library, &[])
+}
+
+/// The same, and then the simulated runtime, behind our shims. With no `runtime` of its own, a
+/// nested run keeps the outer one's.
+pub fn ld_preload_with(library: &Path, runtime: &[PathBuf]) -> OsString {
+    let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let entries = existing.as_bytes().split(|byte| b" :".contains(byte));
+    let is_named = |entry: &Path, test: fn(&[u8]) -> bool| {
+        entry.file_name().is_some_and(|name| test(name.as_bytes()))
+    };
+    let (mut fronts, users): (Vec<_>, Vec<_>) = entries
+        .map(|entry| Path::new(OsStr::from_bytes(entry)))
+        .filter(|entry| is_named(entry, |name| name != PRELOAD_NAME.as_bytes()))
+        .partition(|entry| is_named(entry, |name| name.starts_with(FRONT_PREFIX.as_bytes())));
+    if !runtime.is_empty() {
+        fronts = runtime.iter().map(PathBuf::as_path).collect();
+    }
+    let is_nvidias = |name: &[u8]| NVIDIAS.iter().any(|it| name.starts_with(it.as_bytes()));
+    let (nvidias, users): (Vec<_>, Vec<_>) =
+        users.into_iter().partition(|it| is_named(it, is_nvidias));
+    let all = users
+        .into_iter()
+        .chain([library])
+        .chain(nvidias)
+        .chain(fronts);
+    all.map(Path::as_os_str)
+        .collect::<Vec<_>>()
+        .join(OsStr::new(":"))
+}
+
+/// The first folder on the way to `path` that other users cannot enter.
+pub fn closed_to_others(path: &Path) -> Option<&Path> {
+    let is_closed = |folder: &&Path| fs::metadata(folder).is_ok_and(|it| it.mode() & 0o001 == 0);
+    path.ancestors().find(is_closed)
+}
+
+fn in_first_usable_folder<T>(wish: Wish, install: impl Fn(&Path) -> Result<T>) -> Result<T> {
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let data = absolute("XDG_DATA_HOME").or_else(|| Some(absolute("HOME")?.join(".local/share")));
+    let shared = [
+        PathBuf::from("/var/tmp"),
+        env::temp_dir(),
+        PathBuf::from("/dev/shm"),
+    ];
+    let shared = shared.map(|folder| folder.join(format!("vramcap-lib-{}", os::user_id())));
+    let mut failures = Vec::new();
+    let own = data.map(|data| data.join("vramcap"));
+    let mut roots: Vec<PathBuf> = own.into_iter().chain(shared).collect();
+    if wish == Wish::Reachable && os::outer_user_id() == 0 {
+        roots.sort_by_key(|root| closed_to_others(root).is_some());
+    }
+    for root in roots {
+        match prepare_folder(&root).and_then(|folder| install(&folder)) {
+            Ok(installed) => return Ok(installed),
+            Err(error) => failures.push(format!("{root:?}: {error:#}")),
+        }
+    }
+    Err(anyhow!("{}", failures.join("; ")))
+        .context("no folder can hold the library; set XDG_DATA_HOME")
+}
+
+fn prepare_folder(root: &Path) -> Result<PathBuf> {
+    let is_special = |byte: &u8| b" :;$".contains(byte);
+    ensure!(
+        root.is_absolute() && !root.as_os_str().as_encoded_bytes().iter().any(is_special),
+        "the loader needs an absolute path with no space, colon, semicolon or $"
+    );
+    make_folder(root)?;
+    let found = fs::symlink_metadata(root)?;
+    ensure!(
+        found.uid() == os::user_id() && found.mode() & 0o022 == 0,
+        "other users could change it"
+    );
+    let folder = root.join(embedded().version_folder);
+    make_folder(&folder)?;
+    Ok(folder)
+}
+
+/// Readable by all, so that a child which changes user is still capped.
+fn make_folder(path: &Path) -> std::io::Result<()> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|it| !it.exists()).collect();
+    DirBuilder::new().recursive(true).mode(0o755).create(path)?;
+    // Whatever the umask.
+    let open_up = |folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755));
+    missing.into_iter().try_for_each(open_up)
+}
+
+/// Renamed into place: writing over a library would crash the processes that have it mapped.
+fn write_unless_there(path: &Path, contents: &[u8]) -> Result<()> {
+    if fs::read(path).is_ok_and(|found| found == contents) {
+        return Ok(());
+    }
+    let draft = path.with_extension(os::unique_suffix());
+    let written = fs::write(&draft, contents)
+        .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)))
+        .and_then(|()| fs::rename(&draft, path));
+    Ok(written.inspect_err(|_| drop(fs::remove_file(&draft)))?)
+}
+
+/// Links `name` to `name.1`.
+fn link(folder: &Path, name: &str) -> Result<()> {
+    match std::os::unix::fs::symlink(format!("{name}.1"), folder.join(name)) {
+        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,270 @@
+//! The groups' figures in Prometheus's text format.
+
+use std::collections::BTreeMap;
+
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
+use vramcap_core::units::Kind;
+use vramcap_report::Snapshot;
+
+use super::health::Checkup;
+use super::listing::{Listing, User};
+use super::snapshot::Group;
+
+/// Members beyond this many labels are summed up, so that the number of series is bounded.
+const MOST_LABELS: usize = 16;
+const MOST_WAITERS: usize = 128;
+const OTHER_LABELS: &str = "(others)";
+
+type DeviceGauge = (&'static str, &'static str, fn(&Snapshot) -> u64);
+
+const DEVICE_GAUGES: [DeviceGauge; 9] = [
+    (
+        "reserve_bytes",
+        "Device memory that other groups may not take.",
+        |device| device.reserve,
+    ),
+    (
+        "used_bytes",
+        "Device memory that the group holds.",
+        |device| device.used,
+    ),
+    (
+        "limit_bytes",
+        "The ceiling that is enforced; the whole card with no cap.",
+        |device| device.limit,
+    ),
+    (
+        "peak_bytes",
+        "The highest use since the group began.",
+        |device| device.peak,
+    ),
+    (
+        "advertised_bytes",
+        "The total that programs are shown.",
+        |device| device.total,
+    ),
+    ("device_bytes", "The real size of the device.", |device| {
+        device.real_total
+    }),
+    (
+        "spilled_bytes",
+        "Host memory that stands in for device memory.",
+        |device| device.spilled,
+    ),
+    (
+        "spilled_peak_bytes",
+        "The most that was spilled at once.",
+        |device| device.spilled_peak,
+    ),
+    (
+        "largest_refused_bytes",
+        "The largest request that was refused.",
+        |device| device.largest_refused,
+    ),
+];
+
+type Labels<'a> = [(&'static str, &'a str)];
+
+/// Made anew for each scrape, so that a group's series end with it.
+#[derive(Default)]
+struct Metrics {
+    registry: Registry,
+    gauges: BTreeMap<&'static str, GaugeVec>,
+    counters: BTreeMap<&'static str, IntCounterVec>,
+}
+
+fn options(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("vramcap")
+}
+
+impl Metrics {
+    fn set(&mut self, name: &'static str, help: &str, labels: &Labels, value: u64) -> Result<()> {
+        let (names, values): (Vec<&str>, Vec<&str>) = labels.iter().copied().unzip();
+        if !self.gauges.contains_key(name) {
+            let gauge = GaugeVec::new(options(name, help), &names)?;
+            self.registry.register(Box::new(gauge.clone()))?;
+            self.gauges.insert(name, gauge);
+        }
+        self.gauges[name]
+            .with_label_values(&values)
+            .set(value as f64);
+        Ok(())
+    }
+
+    fn count(&mut self, name: &'static str, help: &str, labels: &Labels, count: u64) -> Result<()> {
+        let (names, values): (Vec<&str>, Vec<&str>) = labels.iter().copied().unzip();
+        if !self.counters.contains_key(name) {
+            let counter = IntCounterVec::new(options(name, help), &names)?;
+            self.registry.register(Box::new(counter.clone()))?;
+            self.counters.insert(name, counter);
+        }
+        self.counters[name].with_label_values(&values).inc_by(count);
+        Ok(())
+    }
+
+    fn add_queue(&mut self, user: &User, labels: &Labels) -> Result<()> {
+        for job in user.queue.iter().take(MOST_WAITERS) {
+            let (position, priority) = (job.position.to_string(), job.priority.to_string());
+            let own = [
+                ("position", &*position),
+                ("group", &job.group),
+                ("label", &job.label),
+                ("priority", &priority),
+                ("awaited", &job.awaited),
+            ];
+            self.set(
+                "queued_reserve_bytes",
+                "What a job in the queue asks for.",
+                &[labels, &own].concat(),
+                job.reserve,
+            )?;
+        }
+        for (cause, count) in &user.steps_aside {
+            let labels = [labels, &[("cause", cause)]].concat();
+            self.count(
+                "steps_aside_total",
+                "Preemptible jobs that have stepped aside.",
+                &labels,
+                *count,
+            )?;
+        }
+        for job in &user.stepped_aside {
+            let own = [
+                ("group", &*job.group),
+                ("label", &job.label),
+                ("reason", &job.reason),
+            ];
+            let help = "When one of the latest jobs to step aside did so.";
+            self.set(
+                "stepped_aside_timestamp_seconds",
+                help,
+                &[labels, &own].concat(),
+                job.at_unix_ms / 1000,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn set_health(&mut self, labels: &Labels, is_healthy: bool) -> Result<()> {
+        self.set(
+            "healthy",
+            "1 if /healthz passes the group.",
+            labels,
+            is_healthy.into(),
+        )
+    }
+
+    fn add_group(&mut self, found: &Checkup, labels: &Labels) -> Result<()> {
+        let group = &found.group;
+        self.set_health(labels, found.complaint.is_none())?;
+        self.set(
+            "members",
+            "Living processes in the group.",
+            labels,
+            group.members.len() as u64,
+        )?;
+        let help = "1 if every process that used the GPU has ended, while the group lives on.";
+        self.set(
+            "workers_ended",
+            help,
+            labels,
+            group.workers_have_ended.into(),
+        )?;
+        self.set(
+            "waiting",
+            "Jobs that wait for a reserve.",
+            labels,
+            group.waiting.len() as u64,
+        )?;
+        let help = "Seconds of the health window that have an unrecovered refusal.";
+        self.set(
+            "unrecovered_refusal_seconds",
+            help,
+            labels,
+            found.unrecovered_seconds as u64,
+        )?;
+        for device in &group.devices {
+            self.add_device(
+                group,
+                device,
+                &[labels, &[("device", &device.uuid)]].concat(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn add_device(&mut self, group: &Group, device: &Snapshot, labels: &Labels) -> Result<()> {
+        for (name, help, figure) in DEVICE_GAUGES {
+            self.set(name, help, labels, figure(device))?;
+        }
+        let help = "Requests refused by vramcap or the driver, recovered or not.";
+        self.count("refusals_total", help, labels, device.refusals)?;
+        let index = device.index.to_string();
+        let info = [labels, &[("index", &index), ("name", &device.name)]].concat();
+        self.set(
+            "device_info",
+            "The index and name that nvidia-smi shows for the device.",
+            &info,
+            1,
+        )?;
+        for kind in Kind::ALL.map(Kind::name) {
+            let bytes = device.used_by_kind.get(kind).copied().unwrap_or(0);
+            let help = "Device memory that the group holds, by kind.";
+            self.set(
+                "used_by_kind_bytes",
+                help,
+                &[labels, &[("kind", kind)]].concat(),
+                bytes,
+            )?;
+        }
+        for (label, bytes) in by_label(group, device) {
+            let help = "Device memory that the members with this label hold.";
+            self.set(
+                "member_used_bytes",
+                help,
+                &[labels, &[("label", label)]].concat(),
+                bytes,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// The members come largest first, so those keep their own labels.
+fn by_label<'a>(group: &'a Group, device: &Snapshot) -> BTreeMap<&'a str, u64> {
+    let mut sums = BTreeMap::<&str, u64>::new();
+    for member in &group.members {
+        if let Some(holding) = member.devices.iter().find(|it| it.uuid == device.uuid) {
+            let has_room = sums.len() < MOST_LABELS || sums.contains_key(&*member.label);
+            let sum = sums
+                .entry(if has_room {
+                    &member.label
+                } else {
+                    OTHER_LABELS
+                })
+                .or_default();
+            *sum = sum.saturating_add(holding.used);
+        }
+    }
+    sums
+}
+
+/// A group that could not be read has only `vramcap_healthy`, at 0.
+pub fn render(listing: &Listing, with_user: bool) -> Result<String> {
+    let mut metrics = Metrics::default();
+    let version = [("version", env!("CARGO_PKG_VERSION"))];
+    metrics.set("build_info", "The version of vramcap.", &version, 1)?;
+    let count = if with_user { 2 } else { 1 };
+    for found in &listing.groups {
+        let labels = [("group", &*found.group.name), ("user", &*found.group.user)];
+        metrics.add_group(found, &labels[..count])?;
+    }
+    for user in &listing.users {
+        metrics.add_queue(user, &[("user", &*user.name)][..count - 1])?;
+    }
+    for unreadable in &listing.unreadable {
+        let labels = [("group", &*unreadable.name), ("user", &*unreadable.user)];
+        metrics.set_health(&labels[..count], false)?;
+    }
+    TextEncoder::new().encode_to_string(&metrics.registry.gather())
+}
