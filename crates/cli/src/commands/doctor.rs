@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::doctor::{Findings, Probe, text};
-use crate::durations::parse_timeout;
 use crate::flags::SettingFlags;
-use crate::launch::Simulate;
+use crate::flags::durations::parse_timeout;
+use crate::job::Simulate;
 
 /// Try every route and each kind of spill against the installed driver, and say what holds here
 #[derive(clap::Args)]

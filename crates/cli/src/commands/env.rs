@@ -12,7 +12,8 @@ use vramcap_core::settings::{ENV_FAILED_VARIABLE, Key, Origin, Settings};
 use vramcap_core::store::StateDir;
 
 use crate::flags::SettingFlags;
-use crate::launch::libraries;
+use crate::preload::libraries;
+use crate::stderr::say;
 
 /// Print the variables that cap a program, for a launcher that `run` cannot wrap
 #[derive(clap::Args)]
@@ -79,7 +80,7 @@ impl Env {
         ]
         .contains(&library.ancestors().nth(3).unwrap_or(&library))
         {
-            crate::say(format_args!(
+            say(format_args!(
                 "{library:?} is in a temporary folder; set XDG_DATA_HOME for a path that lasts"
             ));
         }
@@ -99,7 +100,7 @@ impl Env {
             // The library reads the settings itself, and refuses bad ones.
             Format::Path => {
                 if !self.settings.given.is_empty() {
-                    crate::say("the path carries no settings: give them as VRAMCAP_ variables");
+                    say("the path carries no settings: give them as VRAMCAP_ variables");
                 }
                 Ok(library.display().to_string())
             }
@@ -176,7 +177,7 @@ fn sh(settings: &Settings, library: &Path) -> Result<String> {
 
 fn systemd(settings: &Settings, library: &Path) -> Result<String> {
     if let Some(folder) = libraries::closed_to_others(library) {
-        crate::say(format_args!(
+        say(format_args!(
             "a service of another user cannot enter {folder:?}, and would run uncapped; \
              for one of those, set XDG_DATA_HOME=/usr/local/share"
         ));
@@ -265,7 +266,7 @@ fn mount(path: &Path, options: &str) -> Result<[String; 2]> {
 
 fn mpirun(settings: &Settings, library: &Path) -> Result<String> {
     if settings.group.is_none() {
-        crate::say("without --group, each rank gets the whole limit to itself");
+        say("without --group, each rank gets the whole limit to itself");
     }
     let variables = variables(settings, libraries::ld_preload(library))?;
     Ok(command_line(&passed_by("-x", variables)))
@@ -290,7 +291,7 @@ fn passed_by(flag: &str, variables: Vec<(String, String)>) -> Vec<String> {
 
 fn command_line(words: &[String]) -> String {
     if words.iter().any(|word| needs_quotes(word)) {
-        crate::say("some of these arguments are quoted: pass the command through `eval`");
+        say("some of these arguments are quoted: pass the command through `eval`");
     }
     let words: Vec<String> = words.iter().map(|word| shell_word(word)).collect();
     words.join(" ")

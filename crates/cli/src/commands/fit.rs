@@ -11,12 +11,14 @@ use vramcap_core::settings::Settings;
 use vramcap_core::units::Size;
 use vramcap_report::{Exit, Report};
 
-use crate::durations::parse_timeout;
+use crate::exit;
 use crate::fit::{Answer, Forecast, Stop, Summary, Tries, Vary, largest_value, smallest_limit};
 use crate::flags::SettingFlags;
-use crate::launch::{self, Hook, Simulate, preloadable};
-use crate::say;
-use crate::trace::Tracing;
+use crate::flags::durations::parse_timeout;
+use crate::job::{Hook, Simulate};
+use crate::preload::preloadable;
+use crate::reporting::traces::Tracing;
+use crate::stderr::say;
 use vramcap_report::verdict::text::largest_lines;
 
 /// Find the smallest limit or the largest batch that works, by running a command several times
@@ -100,9 +102,9 @@ impl Fit {
         let (answer, mut report) = match searched {
             Ok(found) => found,
             Err(Stop::CannotStart(error)) => {
-                return Ok(launch::could_not_start(&self.command[0], &error));
+                return Ok(exit::could_not_start(&self.command[0], &error));
             }
-            Err(Stop::Signal(signal)) => return Ok(launch::end_as(Exit::Signal(signal))),
+            Err(Stop::Signal(signal)) => return Ok(exit::end_as(Exit::Signal(signal))),
             Err(Stop::Error(error)) => return Err(error),
         };
         if let Some(report) = &mut report {

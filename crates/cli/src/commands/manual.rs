@@ -6,9 +6,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
-
-use crate::Cli;
 
 /// Print a shell's completion script
 #[derive(clap::Args)]
@@ -22,10 +19,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn execute(self) -> Result<ExitCode> {
+    pub fn execute(self, mut definition: clap::Command) -> Result<ExitCode> {
         // Into memory first: the generator panics when a write fails.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "vramcap", &mut script);
+        clap_complete::generate(self.shell, &mut definition, "vramcap", &mut script);
         io::stdout().write_all(&script)?;
         Ok(ExitCode::SUCCESS)
     }
@@ -44,8 +41,8 @@ pub struct Man {
 }
 
 impl Man {
-    pub fn execute(self) -> Result<ExitCode> {
-        let command = Cli::command().disable_help_subcommand(true);
+    pub fn execute(self, definition: clap::Command) -> Result<ExitCode> {
+        let command = definition.disable_help_subcommand(true);
         match self.folder {
             Some(folder) => fs::create_dir_all(&folder)
                 .and_then(|()| clap_mangen::generate_to(command, &folder))

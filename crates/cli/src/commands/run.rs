@@ -13,20 +13,23 @@ use vramcap_core::settings::LogLevel;
 use vramcap_core::settings::warnings::{FAIL_IF_PEAK, STRICT};
 use vramcap_report::{Exit, Report};
 
-use crate::flags::SettingFlags;
-use crate::gates::Gates;
-use crate::launch::{self, Hook, Job, Lookout, Manner, Simulate, Wait, preloadable};
-use crate::oversight::Oversight;
-use crate::queue::{NO_ROOM, QueueFlags, QueuedJob};
-use crate::trace::{self, Tracing};
-use crate::{OWN_FAILURE, durations, say};
+use crate::exit::{self, NO_ROOM, OWN_FAILURE};
+use crate::flags::{SettingFlags, durations};
+use crate::job::{Hook, Job, Simulate};
+use crate::preload::preloadable;
+use crate::process::{self, Manner, Wait};
+use crate::queue::{QueueFlags, QueuedJob};
+use crate::reporting::gates::Gates;
+use crate::reporting::traces::{self, Tracing};
+use crate::run::{Lookout, Oversight};
+use crate::stderr::say;
 use vramcap_report::verdict::{Verdict, may_have_given_up};
 
 const USUAL_GRACE: Duration = Duration::from_secs(30);
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 /// The variables for this run's own flags, which a run inside it must not inherit.
 pub const OWN_VARIABLES: [&str; 5] = [
-    trace::VARIABLE,
+    traces::VARIABLE,
     STRICT,
     FAIL_IF_PEAK,
     "VRAMCAP_QUEUE",
@@ -85,7 +88,7 @@ enum Outcome {
 
 impl Run {
     pub fn execute(self) -> Result<ExitCode> {
-        launch::end_at_signals_as_pid_1()?;
+        process::end_at_signals_as_pid_1()?;
         ensure!(
             self.grace.is_none() || self.queue.preemptible || self.kill_orphans,
             "--grace is for --preemptible or --kill-orphans: give one of them"
@@ -129,7 +132,7 @@ impl Run {
                 }),
         };
         drop(job);
-        Ok(launch::end_as(exit))
+        Ok(exit::end_as(exit))
     }
 
     /// Waits for room and runs the command, and both again each time that it has stepped aside.
@@ -186,10 +189,10 @@ impl Run {
                     );
                     queued.prepare_to_start();
                 }
-                let ending = match launch::supervise(command, manner, &mut oversight) {
+                let ending = match process::supervise(command, manner, &mut oversight) {
                     Ok(ending) => ending,
                     Err(error) => {
-                        return Ok(Outcome::NotStarted(launch::could_not_start(
+                        return Ok(Outcome::NotStarted(exit::could_not_start(
                             &self.command[0],
                             &error,
                         )));
@@ -248,7 +251,7 @@ fn write(report: &Report, path: Option<&Path>) -> Result<()> {
 }
 
 fn say_verdict(report: &Report, path: Option<&Path>) {
-    Verdict::of(report).lines().for_each(crate::say);
+    Verdict::of(report).lines().for_each(say);
     match path {
         Some(path) => say(format_args!("  More: `vramcap explain {path:?}`")),
         None => say("  For who held what, add `--report FILE`, then run `vramcap explain FILE`."),

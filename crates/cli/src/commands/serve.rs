@@ -13,6 +13,7 @@ use crate::flags::SettingFlags;
 use crate::monitor::health::Rule;
 use crate::monitor::listing::{Reader, Whose};
 use crate::monitor::{self, Whereabouts, http, metrics};
+use crate::stderr::say;
 
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -59,7 +60,7 @@ impl Serve {
         for signal in [libc::SIGINT, libc::SIGTERM] {
             signal_hook::flag::register_conditional_shutdown(signal, 0, Arc::new(true.into()))?;
         }
-        crate::say(format_args!(
+        say(format_args!(
             "listening on http://{}",
             listener.local_addr()?
         ));

@@ -10,10 +10,12 @@ use vramcap_core::settings::{Budget, Key, Origin, Settings, UserBudget};
 use vramcap_core::units::{Human, Identity, Label};
 
 use crate::cards::Watcher;
+use crate::exit::NO_ROOM;
 use crate::flags::{KeySet, SettingFlags};
 use crate::monitor::snapshot::Group;
 use crate::monitor::{self, Whereabouts, table};
 use crate::queue;
+use crate::stderr::say;
 
 struct BudgetKeys;
 
@@ -79,7 +81,7 @@ impl Set {
         (settings.group, settings.from_run.nests) = (Some(name.into()), Vec::new());
         let chain = group::enter(&settings, &UserBudget::load()?, &Label::default(), drop)?;
         if !self.change(&chain, &asked, &settings)? {
-            return Ok(queue::NO_ROOM.into());
+            return Ok(NO_ROOM.into());
         }
 
         let group = Group::of(chain.own_group())?;
@@ -89,7 +91,7 @@ impl Set {
             .iter()
             .filter(|it| it.capped && it.used > it.limit)
         {
-            crate::say(format_args!(
+            say(format_args!(
                 "device {} holds {}, above its limit of {}: nothing is freed, and growth is refused",
                 device.index,
                 Human(device.used),
@@ -116,7 +118,7 @@ impl Set {
             Err(why) => return queue::refused(why).map(|()| false),
         };
         for cut in cuts {
-            crate::say(format_args!(
+            say(format_args!(
                 "the limit of {} cuts the {} that is reserved in this group on device {}",
                 Human(cut.limit),
                 Human(cut.reserved),
@@ -132,7 +134,7 @@ fn warn_of_unknown_devices(asked: &Budget, ledger: &Ledger) {
     let cards = ledger.cards().all();
     for (key, device) in asked.selectors() {
         if !cards.iter().any(|card| device.matches(&card.identity())) {
-            crate::say(format_args!(
+            say(format_args!(
                 "--{} names device {device}, which no member has used so far",
                 key.flag()
             ));

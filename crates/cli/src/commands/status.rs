@@ -6,11 +6,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use vramcap_core::units::printable;
 
+use crate::exit::OWN_FAILURE;
 use crate::flags::SettingFlags;
 use crate::monitor::health::{Checkup, Rule};
 use crate::monitor::listing::{Reader, Whose};
 use crate::monitor::versions::other_versions;
 use crate::monitor::{self, Whereabouts, table};
+use crate::stderr::say;
 
 /// Show the living groups: their members, use, peak and limit
 #[derive(clap::Args)]
@@ -39,16 +41,11 @@ impl Status {
         let only = self.group.as_deref().map(monitor::check_name).transpose()?;
         let settings = self.settings.load()?;
         if !self.json {
-            other_versions(&settings.state_dir)
-                .iter()
-                .for_each(crate::say);
+            other_versions(&settings.state_dir).iter().for_each(say);
         }
         let reader = Reader::new(settings, self.whose.all_users, self.rule)?;
         let listing = reader.look(only)?;
-        listing
-            .unreadable
-            .iter()
-            .for_each(|it| crate::say(&it.error));
+        listing.unreadable.iter().for_each(|it| say(&it.error));
         let (all_read, mut out) = (listing.unreadable.is_empty(), io::stdout().lock());
         if self.json {
             writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?;
@@ -66,11 +63,7 @@ impl Status {
         } else if all_read {
             writeln!(out, "{}", reader.nothing_found())?;
         }
-        Ok(ExitCode::from(if all_read {
-            0
-        } else {
-            crate::OWN_FAILURE
-        }))
+        Ok(ExitCode::from(if all_read { 0 } else { OWN_FAILURE }))
     }
 }
 

@@ -11,8 +11,9 @@ use serde::de::DeserializeOwned;
 use vramcap_core::settings::{Key, Settings};
 use vramcap_report::{Exit, Report};
 
-use crate::launch::trial::{self, Capture, Outcome};
-use crate::launch::{self, Job, Simulate};
+use crate::exit;
+use crate::job::{Job, Simulate};
+use crate::process::trial::{self, Capture, Outcome};
 use vramcap_report::verdict::text::{Span, ending};
 
 /// A probe's answer, or what went wrong in it.
@@ -89,7 +90,7 @@ impl<'a> Experiments<'a> {
                 format!("it hung: no answer in {waited}")
             }
             Outcome::Interrupted(signal) => {
-                launch::end_as(Exit::Signal(signal));
+                exit::end_as(Exit::Signal(signal));
                 anyhow::bail!("interrupted");
             }
         };

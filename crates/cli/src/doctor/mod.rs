@@ -21,7 +21,7 @@ use vramcap_report::OverheadMethod;
 use vramcap_report::{Refuser, Report};
 
 use crate::cards::{Card, Survey};
-use crate::launch::Simulate;
+use crate::job::Simulate;
 use crate::monitor::versions::other_versions;
 use crate::users;
 use experiments::{Answer, Experiments};

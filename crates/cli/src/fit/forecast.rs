@@ -6,7 +6,7 @@ use vramcap_report::{Device, Report};
 use vramcap_sim_card::{MODELS, Model};
 
 use super::Answer;
-use crate::say;
+use crate::stderr::say;
 
 /// The error that the forecast of a program's own memory aims to stay within.
 const ERROR_PERCENT: u64 = 5;

@@ -10,7 +10,7 @@ use super::limit::LimitSearch;
 use super::tries::{Change, Stop, Tries, Try};
 use super::vary::ValueSearch;
 use super::{Vary, adaptation, most, peak};
-use crate::say;
+use crate::stderr::say;
 use vramcap_report::verdict::{Verdict, fatal_need, may_have_given_up};
 
 #[derive(Serialize)]
@@ -234,7 +234,7 @@ fn say_failure(tried: &Try, message: &str) -> Result<(), Stop> {
     tried.say_output()?;
     say(message);
     if fatal_need(&tried.report).is_some() {
-        Verdict::of(&tried.report).lines().for_each(crate::say);
+        Verdict::of(&tried.report).lines().for_each(say);
     }
     Ok(())
 }

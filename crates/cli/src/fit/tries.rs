@@ -10,10 +10,10 @@ use vramcap_core::units::{Human, Size};
 use vramcap_report::{Exit, Report};
 
 use super::{Vary, peak};
-use crate::inbox::Inbox;
-use crate::launch::trial::{self, Capture, Outcome};
-use crate::launch::{Hook, Job, Simulate};
-use crate::say;
+use crate::job::{Hook, Job, Simulate};
+use crate::process::trial::{self, Capture, Outcome};
+use crate::reporting::inbox::Inbox;
+use crate::stderr::say;
 use vramcap_report::verdict::text::{Span, ending};
 
 const LINES_OF_A_FAILURE: usize = 15;

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use crate::embedded::embedded;
-use crate::launch::{libraries, processes};
+use crate::preload::embedded::embedded;
+use crate::preload::libraries;
+use crate::process::tree;
 
 /// A sentence for each such library that a member of a group in `state_dir` has loaded.
 pub fn other_versions(state_dir: &Path) -> Vec<String> {
     let state_dir = fs::canonicalize(state_dir).unwrap_or(state_dir.into());
     let mut users = BTreeMap::<String, Vec<u32>>::new();
-    for pid in processes::every_pid() {
-        let maps = processes::maps(pid);
+    for pid in tree::every_pid() {
+        let maps = tree::maps(pid);
         let files = || maps.lines().filter_map(|it| Some(&it[it.find('/')?..]));
         if files().any(|it| Path::new(it).starts_with(&state_dir))
             && files().any(|it| it.contains("/libcuda.so"))
@@ -25,7 +26,7 @@ pub fn other_versions(state_dir: &Path) -> Vec<String> {
     let describe = |(library, pids): (String, Vec<u32>)| {
         let differs = |pid: &u32| is_another_version(*pid, &library) == Some(true);
         let pid = pids.iter().copied().find(differs)?;
-        let name = processes::name(pid)?;
+        let name = tree::name(pid)?;
         let others = match pids.len() - 1 {
             0 => "runs".into(),
             count => format!("and {count} more run"),

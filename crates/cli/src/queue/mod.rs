@@ -13,11 +13,8 @@ use vramcap_core::units::{Identity, PerDevice};
 pub use queued::QueuedJob;
 
 use crate::cards::{Card, Watcher};
-use crate::durations::parse_timeout;
-use crate::say;
-
-/// `EX_TEMPFAIL`: it may work later.
-pub const NO_ROOM: u8 = 75;
+use crate::flags::durations::parse_timeout;
+use crate::stderr::say;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sharing the cards")]

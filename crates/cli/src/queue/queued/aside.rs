@@ -8,7 +8,7 @@ use vramcap_core::units::Human;
 
 use super::QueuedJob;
 use crate::queue::plan::Decision;
-use crate::say;
+use crate::stderr::say;
 
 /// How long a waiter must have needed a job's memory. That outlasts a stale reading of the card.
 const WAITER_LASTS: Duration = Duration::from_millis(700);

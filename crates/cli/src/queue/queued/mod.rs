@@ -20,8 +20,9 @@ use super::plan::{Cards, Decision, plan};
 use super::readings::Readings;
 use super::{QueueFlags, visible};
 use crate::cards::Watcher;
-use crate::launch::{Job, processes};
-use crate::say;
+use crate::job::Job;
+use crate::process::tree;
+use crate::stderr::say;
 
 pub struct QueuedJob<'a> {
     flags: &'a QueueFlags,
@@ -51,7 +52,7 @@ impl<'a> QueuedJob<'a> {
             return Ok(None);
         }
         ensure!(
-            !flags.preemptible || processes::can_list(),
+            !flags.preemptible || tree::can_list(),
             "--preemptible needs /proc, to find the job's processes"
         );
         let place = Place::of(chain).ok_or(ReserveError::NoRoot)?;
@@ -255,5 +256,5 @@ impl<'a> QueuedJob<'a> {
 /// Whether a stopped `run` keeps a reserve for a command that is not running.
 fn is_stranded(entry: &Entry) -> bool {
     let (namespace, pid) = entry.command;
-    entry.is_silent && namespace == os::pid_namespace() && (pid == 0 || processes::has_ended(pid))
+    entry.is_silent && namespace == os::pid_namespace() && (pid == 0 || tree::has_ended(pid))
 }

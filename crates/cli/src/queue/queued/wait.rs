@@ -9,7 +9,7 @@ use super::QueuedJob;
 use super::describe::ROOM_LASTS;
 use crate::queue::plan::Decision;
 use crate::queue::refused;
-use crate::say;
+use crate::stderr::say;
 
 const POLL: Duration = Duration::from_millis(300);
 /// For a job that is next to start.

@@ -10,7 +10,7 @@ use anyhow::{Error, Result};
 use vramcap_core::units::{Size, SizeError};
 use vramcap_sim_card::{Model, Settings};
 
-use super::libraries;
+use crate::preload::libraries;
 
 const SHARED_STATE: &str = "VRAMCAP_SIM_DIR";
 

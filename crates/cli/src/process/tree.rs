@@ -60,7 +60,7 @@ fn parent_of(pid: pid_t) -> Option<pid_t> {
     status_field(pid, "PPid:")?.parse().ok()
 }
 
-pub(super) fn is_descendant(pid: u32) -> bool {
+pub fn is_descendant(pid: u32) -> bool {
     std::iter::successors(parent_of(pid as pid_t), |it| parent_of(*it)).any(|it| it == own_pid())
 }
 

@@ -7,7 +7,9 @@ use vramcap_report::{Report, Trace};
 
 use vramcap_core::settings::LogLevel;
 
-use crate::inbox::Inbox;
+use super::inbox::Inbox;
+
+use crate::stderr::say;
 
 /// For each card.
 const MOST_TRACES: usize = 32;
@@ -28,7 +30,7 @@ impl Tracing {
         if self.trace && !is_in(report) && report.devices.iter().any(|it| it.peak > 0) {
             report.notes.push(NOTHING_TRACED.into());
             if log >= LogLevel::Warn {
-                crate::say(NOTHING_TRACED);
+                say(NOTHING_TRACED);
             }
         }
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use libc::{SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, c_int, pid_t};
 
-use super::processes::{is_stopped, own_pid, parent, process_group, send};
 use super::signals::{self, Signal};
+use super::tree::{is_stopped, own_pid, parent, process_group, send};
 use super::witness::Witness;
 
 const STOPS: [c_int; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];

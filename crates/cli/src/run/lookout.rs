@@ -12,9 +12,10 @@ use vramcap_core::history::Peaks;
 use vramcap_core::ledger::{Chain, Unseen};
 use vramcap_core::settings::LogLevel;
 
-use super::{Job, processes};
 use crate::cards::nvml::{NVML, Nvml};
-use crate::say;
+use crate::job::Job;
+use crate::process::tree;
+use crate::stderr::say;
 
 /// Looks come often at first, so that a short job gets some, and ever more seldom up to the second.
 const PERIODS: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
@@ -154,11 +155,11 @@ fn strays_of(nvml: &Nvml, chain: &Chain) -> Vec<(u32, String)> {
     let describe = |(pid, _): (u32, u64)| {
         let is_member = |pid: u32| members.contains(&pid);
         let is_stray = !is_member(pid)
-            && processes::is_descendant(pid)
-            && !is_member(processes::innermost_pid(pid)?)
+            && tree::is_descendant(pid)
+            && !is_member(tree::innermost_pid(pid)?)
             // In a container, NVML's number may be that of another process here.
-            && processes::has_mapped(pid, "/libcuda.so");
-        let name = is_stray.then(|| processes::name(pid))??;
+            && tree::has_mapped(pid, "/libcuda.so");
+        let name = is_stray.then(|| tree::name(pid))??;
         Some((
             pid,
             format!("{name} (pid {pid}) holds GPU memory outside the cap"),

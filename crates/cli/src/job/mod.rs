@@ -1,5 +1,9 @@
 //! A process tree's group, and the environment that puts a command in it.
 
+mod hook;
+mod nesting;
+mod simulate;
+
 use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
 use std::path::PathBuf;
@@ -15,10 +19,13 @@ use vramcap_core::units::Label;
 use vramcap_core::{group, os};
 use vramcap_report::{Exit, Report, SIMULATED};
 
-use super::libraries::{self, Wish};
-use super::{Hook, Simulate, nesting};
-use crate::inbox::Inbox;
-use crate::{around, trace};
+pub use hook::Hook;
+pub use simulate::Simulate;
+
+use crate::preload::libraries::{self, Wish};
+use crate::reporting::inbox::Inbox;
+use crate::reporting::{neighbours, traces};
+use crate::stderr::say;
 
 /// Keeps the group alive, so that its ledger can be read however the command ends.
 pub struct Job {
@@ -56,7 +63,7 @@ impl Job {
         if simulate.is_private() {
             settings.from_run.private_root = Some(card_folder.clone());
         }
-        let warn = |warning| _ = (settings.log >= LogLevel::Warn).then(|| crate::say(warning));
+        let warn = |warning| _ = (settings.log >= LogLevel::Warn).then(|| say(warning));
         let chain = group::enter(&settings, &policy, &label(&settings, words), warn)?;
         let own = chain
             .links
@@ -135,7 +142,7 @@ impl Job {
         report
             .notes
             .extend(self.inbox.iter().flat_map(Inbox::notes));
-        trace::add(&mut report, &self.inbox);
+        traces::add(&mut report, &self.inbox);
         let mut report = Report {
             group: group.name().map(str::to_owned),
             group_lives_on: self.was_living
@@ -144,7 +151,7 @@ impl Job {
             exit,
             ..report
         };
-        around::add(&mut report, self.ledger(), &self.settings);
+        neighbours::add(&mut report, self.ledger(), &self.settings);
         Ok(report)
     }
 

@@ -1,18 +1,18 @@
 //! Sees a command and its descendants to their end, and says how they ended.
 
-use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM, pid_t};
 use vramcap_report::Exit;
 
-use super::processes::{self, adopt_orphans, children, exit_of, reap, send_to_descendant};
+use super::descriptors;
 use super::relay::{Relay, Relayed};
 use super::signals::{HeldSignals, asks_to_end};
-use super::{descriptors, preloadable};
+use super::tree::{self, adopt_orphans, children, exit_of, reap, send_to_descendant};
+use crate::preload::preloadable;
 
 const SUCCESS: Exit = Exit::Code(0);
 const TICK: Duration = Duration::from_millis(250);
@@ -185,8 +185,8 @@ impl<O: Overseer> Supervisor<'_, O> {
             exit => crash = crash.or(exit.filter(is_a_crash)),
         });
         if was_running && self.exit.is_some() && self.manner.wait != Wait::No {
-            self.killed = processes::descendants(&helpers);
-            self.killed.retain(|it| processes::is_killed(*it));
+            self.killed = tree::descendants(&helpers);
+            self.killed.retain(|it| tree::is_killed(*it));
         }
         self.crash = self.crash.or(crash.filter(|_| self.exit.is_some()));
         stopped_by.inspect(|signal| self.relay.command_stopped(self.command, *signal));
@@ -201,7 +201,7 @@ impl<O: Overseer> Supervisor<'_, O> {
     }
 
     fn descendants(&self) -> Vec<u32> {
-        processes::descendants(&self.helpers())
+        tree::descendants(&self.helpers())
             .into_iter()
             .map(|it| it as u32)
             .collect()
@@ -221,7 +221,7 @@ impl<O: Overseer> Supervisor<'_, O> {
         let Some(asked) = &self.asked_to_end else {
             return;
         };
-        let left = processes::descendants(&self.helpers()).into_iter();
+        let left = tree::descendants(&self.helpers()).into_iter();
         left.filter(|it| asked.has_missed(*it))
             .for_each(|it| send_to_descendant(it, asked.signal.number()));
     }
@@ -290,31 +290,4 @@ fn is_a_crash(exit: &Exit) -> bool {
         && ![SIGHUP, SIGINT, SIGTERM, SIGPIPE]
             .into_iter()
             .any(is_asked_for)
-}
-
-/// Says why, and gives the status that a shell would.
-pub fn could_not_start(program: &OsStr, error: &io::Error) -> ExitCode {
-    crate::say(format_args!("cannot run {program:?}: {error}"));
-    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-        127
-    } else {
-        126
-    })
-}
-
-/// Ends as the command did. A signal is raised on ourselves, which returns only in PID 1.
-pub fn end_as(exit: Exit) -> ExitCode {
-    match exit {
-        Exit::Code(code) => ExitCode::from(code as u8),
-        Exit::Signal(signal) => {
-            // SAFETY: none of these calls takes a pointer.
-            unsafe {
-                // Our core would replace the command's.
-                libc::prctl(libc::PR_SET_DUMPABLE, 0);
-                libc::signal(signal, libc::SIG_DFL);
-                libc::raise(signal);
-            }
-            ExitCode::from(128 + signal as u8)
-        }
-    }
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use libc::{c_int, pid_t};
 use vramcap_report::Exit;
 
-use super::preloadable;
-use super::processes::{adopt_orphans, children, exit_of, reap, send};
 use super::signals::{HeldSignals, asks_to_end};
+use super::tree::{adopt_orphans, children, exit_of, reap, send};
+use crate::preload::preloadable;
 
 /// Left to their defaults, so that the shell sees the job stop and go on.
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];

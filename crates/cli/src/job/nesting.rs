@@ -8,6 +8,8 @@ use vramcap_core::settings::{Budget, Key, Origin, Settings};
 use vramcap_core::store::NEST_PREFIX;
 use vramcap_core::units::lineage;
 
+use crate::stderr::say;
+
 /// Settles the group and its budget in `settings`. A run that stays in an enclosing one's group gets
 /// a nest, which holds its own process tree to its own settings. Returns that nest's name.
 pub fn settle(settings: &mut Settings) -> Result<Option<String>> {
@@ -45,7 +47,7 @@ pub fn settle(settings: &mut Settings) -> Result<Option<String>> {
         return Ok(None);
     }
     if wanted != name || !is_in_place {
-        crate::say(format_args!(
+        say(format_args!(
             "a run inside another cannot leave its group: staying in group {name:?}; `--group {name}/NAME` makes one inside it"
         ));
     }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use vramcap_core::os;
 
-use crate::embedded::embedded;
+use super::embedded::embedded;
 
 pub const PRELOAD_NAME: &str = "libvramcap.so";
 const NVIDIAS: [&str; 3] = ["libcuda.so", "libcudart", "libnvidia-ml.so"];
@@ -21,7 +21,7 @@ const NVIDIAS: [&str; 3] = ["libcuda.so", "libcudart", "libnvidia-ml.so"];
 /// load the real libraries by path, and the shims prefer a copy that a wheel has renamed.
 const FRONT_PREFIX: &str = "vramcap-sim-";
 
-pub(super) const HOOK_FOLDER: &str = "vramcap-python-hook";
+pub const HOOK_FOLDER: &str = "vramcap-python-hook";
 
 /// What matters most in the folder that the libraries go to.
 #[derive(Clone, Copy, PartialEq)]

@@ -4,9 +4,11 @@ use vramcap_core::ledger::Member;
 use vramcap_core::settings::LogLevel;
 use vramcap_core::units::Human;
 
-use crate::launch::{Job, Looking, Manner, Overseer, Wait, processes};
+use super::lookout::Looking;
+use crate::job::Job;
+use crate::process::{Manner, Overseer, Wait, tree};
 use crate::queue::QueuedJob;
-use crate::say;
+use crate::stderr::say;
 
 pub struct Oversight<'a, F> {
     pub job: &'a Job,
@@ -40,8 +42,8 @@ impl<F: FnOnce() -> Looking> Overseer for Oversight<'_, F> {
                 .sum::<u64>()
         };
         let describe = |pid: &u32| {
-            let own_pid = processes::innermost_pid(*pid)
-                .filter(|_| processes::has_mapped(*pid, "/libcuda.so"))?;
+            let own_pid =
+                tree::innermost_pid(*pid).filter(|_| tree::has_mapped(*pid, "/libcuda.so"))?;
             let holding = match ledger.members().iter().find(|it| it.pid() == own_pid) {
                 Some(member) => (held(member) > 0).then(|| {
                     format!(
@@ -54,7 +56,7 @@ impl<F: FnOnce() -> Looking> Overseer for Oversight<'_, F> {
                     .looking
                     .as_ref()?
                     .is_stray(*pid)
-                    .then(|| processes::name(*pid))?
+                    .then(|| tree::name(*pid))?
                     .map(|name| format!("{name} (pid {pid})"))?,
             };
             Some((*pid, holding))

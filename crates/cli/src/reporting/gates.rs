@@ -5,9 +5,8 @@ use vramcap_core::units::Human;
 use vramcap_core::units::{Grammar, Identity, PerDevice, ValueError};
 use vramcap_report::{Device, Exit, Gate, Report};
 
-use crate::{OWN_FAILURE, say};
-
-pub const PEAK_TOO_HIGH: i32 = 3;
+use crate::exit::{OWN_FAILURE, PEAK_TOO_HIGH};
+use crate::stderr::say;
 
 #[derive(clap::Args)]
 pub struct Gates {

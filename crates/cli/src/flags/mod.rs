@@ -1,5 +1,7 @@
 //! Flags for settings, made from the core's table of keys.
 
+pub mod durations;
+
 use std::ffi::OsString;
 use std::marker::PhantomData;
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use vramcap_core::settings::{LogLevel, Settings};
 
-use super::libraries;
-use crate::inbox::Inbox;
+use crate::preload::libraries;
+use crate::reporting::inbox::Inbox;
 
 const MODES: &str = "VRAMCAP_HOOK";
 const INBOXES: &str = "VRAMCAP_HOOK_INBOXES";

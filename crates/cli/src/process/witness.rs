@@ -21,8 +21,8 @@ use std::time::Duration;
 use libc::{c_int, pid_t};
 
 use super::descriptors;
-use super::processes::{is_stopped, parent, send};
 use super::signals::{self, Signal};
+use super::tree::{is_stopped, parent, send};
 
 /// Makes this executable the witness.
 const VARIABLE: &str = "VRAMCAP_SIGNAL_WITNESS";

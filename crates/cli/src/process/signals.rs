@@ -130,7 +130,7 @@ impl Signal {
             // SAFETY: a queued signal has a value, which the kernel only copies.
             unsafe { libc::sigqueue(pid, self.number(), self.0.si_value()) };
         } else {
-            super::processes::send(pid, self.number());
+            super::tree::send(pid, self.number());
         }
     }
 }

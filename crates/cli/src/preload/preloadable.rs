@@ -40,7 +40,7 @@ pub fn warning(program: &OsStr) -> Option<String> {
 /// musl's loader gives up on a program over a preload that needs glibc, but skips one that it cannot
 /// find. Only glibc's expands `$PLATFORM`, so with that in the path a musl program starts, and the
 /// glibc programs that it starts are capped.
-pub(super) fn hide_from_musl(command: &mut Command) -> io::Result<()> {
+pub fn hide_from_musl(command: &mut Command) -> io::Result<()> {
     let preloads = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD");
     let Some((_, Some(preloads))) = preloads else {
         return Ok(());
