@@ -2,9 +2,12 @@
 
 import json
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import GIB, MIB, VRAMCAP
+from support.calls import Calls
 from support.clients import FIXTURES, llama, pytorch
 from support.program import OUT
 
@@ -143,3 +146,46 @@ def test_llama_cpp_generates_on_every_compute_capability(bench, card):
     assert "compute capability {}.{}".format(*CARDS[card][1]) in ran.stderr
     assert "offloaded 17/17 layers to GPU" in ran.stderr
     assert GIB < bench.judge.figure("peak") <= 3 * GIB
+
+
+def list_processes(program, device):
+    program.ok("nvmlDeviceGetComputeRunningProcesses_v2", device, b"\x08\0\0\0", bytes(8 * 24))
+
+
+def test_every_call_is_logged_with_its_process_and_its_card(bench):
+    calls = Calls.on(bench.configure(sim_cards="l4,l4"))
+    first, second = bench.start().use(), bench.start()
+    first.free(first.alloc(MIB))
+    list_processes(second, nvml_device(second, 1))
+    assert [call.function for call in calls.all(pid=first.pid())] == [
+        "cuInit",
+        "cuDevicePrimaryCtxRetain",
+        "cuCtxSetCurrent",
+        "cuMemAlloc_v2",
+        "cuMemFree_v2",
+    ]
+    assert [(call.function, call.card) for call in calls.all(pid=second.pid())] == [
+        ("nvmlInit_v2", None),
+        ("nvmlDeviceGetHandleByIndex_v2", None),
+        ("nvmlDeviceGetComputeRunningProcesses_v2", 1),
+    ]
+    assert (calls.lists(card=0), calls.lists(card=1)) == (0, 1)
+
+
+def test_at_the_published_times_lists_take_turns_over_all_cards(bench):
+    """A lower bound, which no load on the machine can break."""
+    bench.configure(sim_cards="l4,l4", sim_times="published")
+    programs = [bench.start() for _ in range(2)]
+    devices = [nvml_device(program, card) for card, program in enumerate(programs)]
+    started = time.monotonic()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda *it: [list_processes(*it) for _ in range(50)], programs, devices))
+    assert time.monotonic() - started >= 100 * 0.0045
+
+
+def test_on_wsl_nvml_can_miss_a_part_of_the_desktop(bench):
+    bench.configure(sim_cards="rtx5070-wsl", sim_desktop="1200MiB", sim_nvml_misses="600MiB")
+    program = bench.start().use()
+    memory = program.ok("nvmlDeviceGetMemoryInfo", nvml_device(program, 0), bytes(24))
+    assert program.info()[0] == (12_226 - 1200 - 300) * MIB
+    assert struct.unpack("3Q", memory)[1] == (12_226 - 600 - 300) * MIB

@@ -185,10 +185,11 @@ impl Cards {
         self.state.desktop[card].store(bytes, SeqCst);
     }
 
-    /// What is really free on a card.
-    pub fn free(&self, card: usize) -> u64 {
-        self.capacity(card)
-            .saturating_sub(self.used(Account::Device(card)))
+    /// What NVML says is free on a card.
+    pub fn free_by_nvml(&self, card: usize) -> u64 {
+        let desktop = self.desktop(card).saturating_sub(self.settings.nvml_misses);
+        let taken = desktop.saturating_add(self.used(Account::Device(card)));
+        self.settings.cards[card].cuda_total.saturating_sub(taken)
     }
 
     /// What the desktop leaves of a card.

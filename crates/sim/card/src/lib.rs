@@ -3,6 +3,7 @@
 //! Nothing here takes a lock, so a process that is stopped, killed or forked at any instruction
 //! holds nobody up.
 
+mod calls;
 mod cards;
 mod identity;
 mod liveness;
@@ -12,7 +13,9 @@ mod once;
 mod reaping;
 mod settings;
 mod state;
+mod times;
 
+pub use calls::log_call;
 pub use cards::{Account, Cards, Holder, Member, pid_namespace};
 pub use identity::bus_id;
 pub use messages::{complain, say_not_simulated};

@@ -50,6 +50,9 @@ pub struct Settings {
     pub pinned: u64,
     pub wsl: bool,
     pub blind: bool,
+    /// How much of the desktop's memory NVML does not see.
+    pub nvml_misses: u64,
+    pub published_times: bool,
     pub lazy_managed: bool,
     pub fabric_denied: bool,
     /// A pool can be asked for its location, type and size limit, which CUDA 13.0 cannot do.
@@ -107,7 +110,7 @@ impl Settings {
             nvml_pids: read(
                 "NVML_PIDS",
                 pids,
-                "own, shifted, host, namespace or none",
+                "own, shifted, host, namespace, sizeless or none",
                 |text| match text {
                     "own" => Some(NvmlPids::Own),
                     "shifted" => Some(NvmlPids::Shifted),
@@ -134,6 +137,10 @@ impl Settings {
             )?,
             wsl,
             blind: read("BLIND", false, "0 or 1", switch)?,
+            nvml_misses: read("NVML_MISSES", 0, A_SIZE, size)?,
+            published_times: read("TIMES", false, "none or published", |text| {
+                matches!(text, "none" | "published").then_some(text == "published")
+            })?,
             lazy_managed: read("LAZY_MANAGED", false, "0 or 1", switch)?,
             fabric_denied: read("FABRIC", false, "unsupported or denied", |text| {
                 matches!(text, "unsupported" | "denied").then_some(text == "denied")

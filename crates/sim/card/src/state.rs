@@ -20,7 +20,7 @@ pub(crate) const MAX_PROCESSES: usize = 2048;
 pub(crate) const ACCOUNTS: usize = 2 * MAX_CARDS + 1;
 /// One per card, and the host's.
 const PEAKS: usize = MAX_CARDS + 1;
-const MAGIC: u64 = u64::from_le_bytes(*b"vcsim\0\0\x03");
+const MAGIC: u64 = u64::from_le_bytes(*b"vcsim\0\0\x04");
 
 /// Everything that is shared. All zeroes is an empty state.
 #[repr(C)]
@@ -31,6 +31,8 @@ pub struct State {
     pub(crate) tickets: AtomicU64,
     /// When everybody in a crowd was last probed, in microseconds since 1970.
     pub(crate) last_sweep: AtomicU64,
+    /// When the lock over all GPUs will be free, in the same unit.
+    pub(crate) locked_until_us: AtomicU64,
     slots_in_use: AtomicU64,
     /// The sequence number of the latest grant, times `MAX_PROCESSES`, plus its slot.
     last_grant: AtomicU64,

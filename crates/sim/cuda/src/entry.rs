@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use vramcap_sim_api::{Error, Result};
-use vramcap_sim_card::{Cards, RacyOnce, complain};
+use vramcap_sim_card::{Cards, RacyOnce, complain, log_call};
 
 use crate::driver::Driver;
 
@@ -43,6 +43,14 @@ fn lock() -> Result<MutexGuard<'static, Option<Box<Driver>>>> {
         return Err(Error::NotInitialized);
     }
     Ok(DRIVER.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Logs a call, and takes its time.
+pub fn enter(function: &str) {
+    log_call(function, None);
+    if let Some(Some(cards)) = CARDS.get() {
+        cards.take_time_of(function);
+    }
 }
 
 pub fn init(flags: u32) -> Result {

@@ -28,6 +28,7 @@ macro_rules! export {
     ($kind:ident $name:ident ($($argument:ident: $type:ty),*) $handler:path) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+            entry::enter(stringify!($name));
             if let Some(code) = probes::$name.enter() {
                 return code;
             }

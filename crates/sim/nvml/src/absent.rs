@@ -4,15 +4,14 @@
 use vramcap_sim_api::Handle;
 
 use crate::Error;
-use crate::calls::card_of;
+use crate::calls::{card_of, enter};
 
 /// Each takes a device first, and the arguments after it are never read.
 macro_rules! absent {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(device: Handle) -> i32 {
-            // Exports with the same body would be merged, and so share an address.
-            std::hint::black_box(stringify!($name));
+            enter(stringify!($name), device);
             card_of(device).err().unwrap_or(Error::NotSupported) as i32
         }
     )*};

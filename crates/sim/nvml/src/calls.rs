@@ -1,7 +1,7 @@
 //! The system's and the devices' identities and memory figures.
 
 use vramcap_sim_api::{Handle, Out, Text};
-use vramcap_sim_card::{Cards, bus_id};
+use vramcap_sim_card::{Cards, bus_id, log_call};
 
 use crate::session::cards;
 use crate::{Error, Result};
@@ -50,6 +50,13 @@ pub fn card_of(device: Handle) -> Result<(&'static Cards, usize)> {
         .get(card)
         .map(|_| (cards, card))
         .ok_or(Error::InvalidArgument)
+}
+
+/// Logs a call about a device, and takes its time.
+pub fn enter(function: &str, device: Handle) {
+    let found = card_of(device).ok();
+    log_call(function, found.map(|(_, card)| card));
+    found.inspect(|(cards, _)| cards.take_time_of(function));
 }
 
 fn set_text(out: Out<u8>, capacity: u32, text: &str) -> Result {
@@ -140,7 +147,10 @@ pub fn pci(device: Handle, out: Out<PciInfo>) -> Result {
 
 pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {
     let (cards, card) = card_of(device)?;
-    let (total, free) = (cards.settings.cards[card].nvml_total, cards.free(card));
+    let (total, free) = (
+        cards.settings.cards[card].nvml_total,
+        cards.free_by_nvml(card),
+    );
     Ok(memory.set(MemoryV1 {
         total,
         free,
@@ -156,7 +166,7 @@ pub fn memory_v2(device: Handle, memory: Out<MemoryV2>) -> Result {
     }
     let model = &cards.settings.cards[card];
     let (usable, total) = (model.cuda_total, model.nvml_total);
-    let free = cards.free(card);
+    let free = cards.free_by_nvml(card);
     Ok(memory.set(MemoryV2 {
         version,
         total,

@@ -1,4 +1,4 @@
-//! A simulated `libnvidia-ml.so.1`. It numbers cards physically, and always sees the desktop.
+//! A simulated `libnvidia-ml.so.1`. It numbers cards physically.
 
 mod absent;
 mod calls;
@@ -10,6 +10,7 @@ use std::ffi::{CStr, c_char};
 use calls::{MemoryV1, MemoryV2, PciInfo};
 use processes::{DetailList, ProcessV1, ProcessV2};
 use vramcap_sim_api::{Handle, Out, Text};
+use vramcap_sim_card::log_call;
 
 /// A failing `nvmlReturn_t`.
 #[derive(Clone, Copy)]
@@ -36,11 +37,17 @@ macro_rules! exports {
     ($([$($name:ident),*] $arguments:tt => $handler:path;)*) => {
         $($(exports!(@one $name $arguments $handler);)*)*
     };
+    (@one $name:ident ($device:ident: Handle $(, $argument:ident: $type:ty)*) $handler:path) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($device: Handle $(, $argument: $type)*) -> i32 {
+            calls::enter(stringify!($name), $device);
+            $handler($device $(, $argument)*).map_or_else(|error| error as i32, |()| 0)
+        }
+    };
     (@one $name:ident ($($argument:ident: $type:ty),*) $handler:path) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-            // Exports with the same body would be merged, and so share an address.
-            std::hint::black_box(stringify!($name));
+            log_call(stringify!($name), None);
             $handler($($argument),*).map_or_else(|error| error as i32, |()| 0)
         }
     };
@@ -85,6 +92,7 @@ exports! {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlErrorString(code: i32) -> *const c_char {
+    log_call("nvmlErrorString", None);
     let text: &CStr = match code {
         0 => c"Success",
         1 => c"Uninitialized",
