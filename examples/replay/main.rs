@@ -24,7 +24,7 @@ const GIB: u64 = 1 << 30;
 #[derive(Parser)]
 #[command(name = "replay")]
 enum Replay {
-    /// An engine build grows one virtual buffer to 91% of the card
+    /// An engine build grows one virtual buffer, matrix by matrix, to the size of a 7B model's weights
     WslBuild(wsl_build::Options),
     /// An autotuner asks for far too much, again and again, and carries on
     Tactics,

@@ -1,12 +1,18 @@
-//! `trtllm-build` on a 12 GB card under WSL: a virtual buffer cannot grow to 11,665,408,000 bytes,
-//! because Windows holds part of the card. The report leaves open whether that size follows the
-//! card or the model, and whether it is one handle or many, so all four forms are here.
+//! `trtllm-build` on a 12 GB card under WSL: a virtual buffer cannot grow to 11,665,408,000 bytes.
+//! The model's weights are larger than the card, and similar reports fail at the end of a matrix, so
+//! the buffer most likely takes the weights one matrix at a time. Nobody has confirmed that with
+//! TensorRT itself, so the other ways to read the report are options.
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cuda::Cuda;
 use crate::{MIB, say};
 
+/// Mistral 7B in fp16, in MiB. A layer has the fused query, key and value, attention's output, and
+/// the MLP's three. The embedding and the output head are the two tables.
+const LAYER: [u64; 5] = [48, 32, 112, 112, 112];
+const LAYERS: usize = 32;
+const TABLE: u64 = 250;
 const REPORTED_SIZE: u64 = 11_665_408_000;
 const PERCENT_OF_TOTAL: u64 = 91;
 const SMALL_HANDLE: u64 = 16 * MIB;
@@ -18,12 +24,16 @@ pub struct Options {
     /// Ask for the reported 11,665,408,000 bytes, whatever the card shows
     #[arg(long)]
     fixed: bool,
+    /// Be another kind of program, which asks for 91% of the total that it is shown
+    #[arg(long, conflicts_with = "fixed")]
+    share: bool,
     /// Look at what is free before each handle, and give up without asking if that is too little
     #[arg(long)]
     look: bool,
-    /// Back the buffer with one handle, or with many of 16 MiB
-    #[arg(long, value_enum, default_value = "one")]
-    handles: Handles,
+    /// Back the buffer with one handle, or with many of 16 MiB [default: one for each matrix; with
+    /// --fixed or --share, one]
+    #[arg(long, value_enum)]
+    handles: Option<Handles>,
     /// Write and read back across each page boundary, or every byte as well
     #[arg(long, value_enum, default_value = "pages")]
     verify: Verify,
@@ -41,28 +51,48 @@ enum Verify {
     All,
 }
 
+fn matrices() -> impl Iterator<Item = u64> {
+    let layers = [LAYER; LAYERS].into_iter().flatten();
+    let all = [TABLE].into_iter().chain(layers).chain([TABLE]);
+    all.map(|mib| mib * MIB)
+}
+
+/// The size of each handle, and how to say so.
+fn pieces(options: &Options, wanted: u64, page: u64) -> (Vec<u64>, String) {
+    let size = wanted.next_multiple_of(page);
+    let step = match options.handles {
+        None if !options.fixed && !options.share => {
+            let rounded = matrices().map(|it| it.next_multiple_of(page));
+            return (rounded.collect(), "a matrix".into());
+        }
+        None | Some(Handles::One) => size.max(page),
+        Some(Handles::Many) => SMALL_HANDLE.next_multiple_of(page),
+    };
+    let offsets = (0..size).step_by(step as usize);
+    let pieces = offsets.map(|offset| step.min(size - offset));
+    (pieces.collect(), format!("{} MiB", step / MIB))
+}
+
 pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {
     let wanted = if options.fixed {
         REPORTED_SIZE
-    } else {
+    } else if options.share {
         cuda.memory()?.1 * PERCENT_OF_TOTAL / 100
+    } else {
+        matrices().sum()
     };
     let page = cuda.granularity()?;
-    let size = wanted.next_multiple_of(page);
-    let step = match options.handles {
-        Handles::One => size.max(page),
-        Handles::Many => SMALL_HANDLE.next_multiple_of(page),
-    };
+    let (pieces, each) = pieces(options, wanted, page);
+    let size = pieces.iter().sum();
     say(format_args!(
-        "growing a virtual buffer to {} MiB, {} MiB at a time",
-        size / MIB,
-        step / MIB
+        "growing a virtual buffer to {} MiB, {each} at a time",
+        size / MIB
     ));
     let base = cuda.reserve(size)?;
-    let mappings = (0..size)
-        .step_by(step as usize)
-        .map(|offset| {
-            let length = step.min(size - offset);
+    let mut end = base;
+    let mappings = pieces
+        .into_iter()
+        .map(|length| {
             if options.look {
                 let free = cuda.memory()?.0;
                 ensure!(
@@ -70,7 +100,9 @@ pub fn run(cuda: &Cuda, options: &Options) -> Result<()> {
                     "{length} bytes are needed, and {free} are available"
                 );
             }
-            Ok(cuda.map(base + offset, length)?)
+            let mapping = cuda.map(end, length)?;
+            end += length;
+            Ok(mapping)
         })
         .collect::<Result<Vec<_>>>()
         .with_context(|| format!("cannot grow the buffer to {wanted} bytes"))?;

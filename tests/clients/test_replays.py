@@ -2,12 +2,12 @@
 
 import pytest
 from support import BUILD, EXAMPLES, GIB, MIB, ROOT, VRAMCAP
-from support.cards import WSL
+from support.cards import LINUX, WSL
 from support.compile import FIXTURES, compile_library, link_driver
 
 REPLAY = EXAMPLES / "replay"
 CARD, DESKTOP, HEADROOM = 12_226 * MIB, 1_500 * MIB, 256 * MIB
-REPORTED_SIZE = 11_665_408_000
+REPORTED_SIZE, WEIGHTS = 11_665_408_000, 13_812 * MIB
 HANDLES = pytest.mark.parametrize("handles", ["one", "many"])
 
 
@@ -37,9 +37,30 @@ def server(bench, request):
     return bench.configure(sim_nvml_pids=request.param)
 
 
+@pytest.mark.parametrize("flags", [None, "--headroom 256MiB", "--limit 10GiB"])
+def test_wsl_build_follows_the_model_so_that_no_cap_and_no_closed_window_cures_it(desktop, flags):
+    desktop.judge.call("vramcapSimSetDesktop", 0, 0)
+    job = replay(desktop, "wsl-build", flags)
+    assert_ran_out(job, "cuMemCreate")
+    assert "to 13812 MiB, a matrix at a time" in job.stdout
+    # It got as far as the end of a matrix.
+    grown = (desktop.judge.figure("peak") - WSL.context) // MIB
+    assert grown > 9000 and (grown - 250) % 416 in (0, 48, 80, 192, 304)
+
+
+@pytest.mark.parametrize("options", ["", "--handles one", "--handles many"])
+def test_spill_cures_wsl_build_on_linux(bench, options):
+    assert_finished(replay(LINUX.set_up(bench), f"wsl-build {options}", "--spill 4GiB"))
+    assert bench.judge.figure("peak") + bench.judge.figure("host_peak") == WEIGHTS + LINUX.context
+
+
+def test_spill_does_not_cure_wsl_build_without_host_vmm(bench):
+    assert_ran_out(replay(WSL.set_up(bench), "wsl-build", "--spill 4GiB"), "cuMemCreate")
+
+
 @HANDLES
-@pytest.mark.parametrize("size", ["", "--fixed"])
-def test_wsl_build_fails_only_when_the_desktop_holds_memory(desktop, size, handles):
+@pytest.mark.parametrize("size", ["--share", "--fixed"])
+def test_a_buffer_smaller_than_the_card_fails_only_when_the_desktop_holds_memory(desktop, size, handles):
     assert_ran_out(replay(desktop, f"wsl-build {size} --handles {handles}"), "cuMemCreate")
     desktop.judge.call("vramcapSimSetDesktop", 0, 0)
     assert_finished(replay(desktop, f"wsl-build {size} --handles {handles}"))
@@ -53,7 +74,7 @@ def test_wsl_build_fails_only_when_the_desktop_holds_memory(desktop, size, handl
 )
 def test_headroom_cures_a_build_that_is_sized_from_the_total(desktop, platform, handles):
     desktop.configure(**platform)
-    assert_finished(replay(desktop, f"wsl-build --handles {handles}", "--headroom 256MiB"))
+    assert_finished(replay(desktop, f"wsl-build --share --handles {handles}", "--headroom 256MiB"))
     assert desktop.judge.figure("peak") == pytest.approx(
         0.91 * (CARD - DESKTOP - HEADROOM) + WSL.context, abs=2 * MIB
     )
@@ -68,7 +89,7 @@ def test_headroom_alone_does_not_cure_a_build_of_fixed_size(desktop, handles):
 
 @pytest.mark.parametrize(
     "handles, page, verify",
-    [("one", 2, "pages"), ("many", 2, "all"), ("one", 4, "pages"), ("many", 4, "pages")],
+    [("one", 2, "all"), ("many", 2, "all"), ("one", 4, "pages"), ("many", 4, "pages")],
 )
 def test_spill_cures_a_build_of_fixed_size(desktop, handles, page, verify):
     desktop.configure(sim_page=page * MIB)
@@ -86,7 +107,7 @@ def test_spill_cures_a_build_of_fixed_size(desktop, handles, page, verify):
 def test_wsl_build_notices_bytes_that_do_not_read_back(bench):
     source = FIXTURES / "conformance/lose_a_write.c"
     library = compile_library("liblose_a_write.so", source, *link_driver(bench))
-    job = bench.execute(REPLAY, "wsl-build", env=bench.environment(LD_PRELOAD=library))
+    job = bench.execute(REPLAY, "wsl-build", "--share", env=bench.environment(LD_PRELOAD=library))
     assert job.returncode == 1 and "wrong bytes" in job.stderr
 
 
@@ -155,7 +176,7 @@ def test_the_demo_fails_and_then_finishes_whatever_the_users_settings(bench):
     assert demo.returncode == 0, demo.stdout + demo.stderr
     _, before, after = demo.stdout.split("$ vramcap run")
     assert "shows 12226 MiB" in before and "out of memory" in before
-    assert "shows 10946 MiB" in after and "replay: finished" in after
+    assert "--spill 4GiB" in after and "replay: finished" in after and "WSL may lack" in after
 
 
 @pytest.mark.parametrize("program", ["/bin/true", "/bin/false"])

@@ -63,7 +63,7 @@ CLIENTS = {
     "llama.cpp with a fixed context": Row(LLAMA, "--limit 1GiB", "near_miss", ("more later",)),
 }
 REPLAYS = {
-    "wsl-build": Row([REPLAY, "wsl-build"], "", "others", variables=DESKTOP),
+    "wsl-build": Row([REPLAY, "wsl-build", "--share"], "", "others", variables=DESKTOP),
     "huge-context": Row(
         [REPLAY, "huge-context"], "--limit 100GiB", "too_large", (), {"sim_cards": "143771MiB"}, 0
     ),

@@ -36,7 +36,7 @@ def each_suggestion_works(bench, command, printed, *flags):
 
 
 @pytest.mark.parametrize("handles", ["one", "many"])
-@pytest.mark.parametrize("size", [[], ["--fixed"]], ids=["sized", "fixed"])
+@pytest.mark.parametrize("size", [["--share"], ["--fixed"]], ids=["sized", "fixed"])
 def test_wsl_build_blames_the_desktop_and_finishes_as_suggested(bench, size, handles):
     bench.configure(**WSL_CARD)
     command = [REPLAY, "wsl-build", "--handles", handles, *size]
@@ -47,7 +47,7 @@ def test_wsl_build_blames_the_desktop_and_finishes_as_suggested(bench, size, han
 
 def test_wsl_build_that_follows_the_card_finishes_as_suggested_where_nothing_can_spill(bench):
     bench.configure(**WSL_CARD, sim_wsl=1, sim_blind=1)
-    command = [REPLAY, "wsl-build"]
+    command = [REPLAY, "wsl-build", "--share"]
     each_suggestion_works(bench, command, fails(bench, command, "others"))
 
 

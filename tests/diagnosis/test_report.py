@@ -29,7 +29,7 @@ def held(holders):
     "command",
     [
         job("hold=101", "hold=33", "free", "pool=70", "hold=5"),
-        [REPLAY, "wsl-build", "--handles", "many"],
+        [REPLAY, "wsl-build", "--share", "--handles", "many"],
         [REPLAY, "tactics"],
         [REPLAY, "pool-growth"],
         [REPLAY, "kv-estimate"],
