@@ -165,6 +165,10 @@ impl Refusals {
         code: CUresult,
     ) -> Refusal {
         card.account.sweep_if_due();
+        let (in_force, real_free) = (self.budgets.in_force(card), self.contexts.real_free(card));
+        let within_reach = self
+            .budgets
+            .within_reach(card, in_force.own.headroom, || real_free);
         Refusal {
             size: wanted.size.saturating_add(wanted.granted),
             granted: wanted.granted,
@@ -178,22 +182,23 @@ impl Refusals {
                 _ => false,
             },
             budget: (refuser == Refuser::Vramcap)
-                .then(|| self.budget_hit(card, wanted.size))
+                .then(|| self.budget_hit(card, wanted.size, real_free))
                 .flatten(),
+            weighing: card.account.weigh(&in_force, wanted.granted, within_reach),
             refuser,
             code,
-            limit: self.budgets.own(card).ceiling(),
+            limit: in_force.own.ceiling(),
             total: self.budgets.totals(card).own,
-            real_free: self.contexts.real_free(card),
+            real_free,
             cards: device::all().len() as u64,
         }
     }
 
     /// None where it is the card itself that has no room.
-    fn budget_hit(&self, card: &Card, size: u64) -> Option<BudgetHit> {
+    fn budget_hit(&self, card: &Card, size: u64, real_free: Option<u64>) -> Option<BudgetHit> {
         let cost = card.round_to_pages(size.clamp(1, ABSURD));
         let by_other_users = || {
-            let (free, used) = (self.contexts.real_free(card)?, card.entry.held());
+            let (free, used) = (real_free?, card.entry.held());
             let left = self.budgets.within_reach(card, 0, || Some(free))?;
             (left < cost && cost <= free).then(|| BudgetHit {
                 level: BudgetLevel::Reserves,

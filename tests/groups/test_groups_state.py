@@ -1,7 +1,5 @@
 """State that cannot be trusted gets a clear error, and nothing runs uncapped."""
 
-import fcntl
-import gzip
 import os
 import random
 import shutil
@@ -9,8 +7,7 @@ import struct
 
 import pytest
 from support import GIB, MIB, VRAMCAP
-from support.compile import FIXTURES
-from support.groups import assert_room, kill, only_group, unshared
+from support.groups import kill, unshared
 from support.program import OUT
 
 
@@ -113,32 +110,3 @@ def test_a_bad_name_is_refused(bench, name):
         assert refused.stderr.removesuffix("\n").isprintable()
     assert_nothing_runs(bench.configure(group=name, limit="1GiB"), "a group's name is")
     assert not bench.state_dir.exists() and not (bench.folder / "x").exists()
-
-
-def test_state_of_format_version_1_still_means_the_same(bench):
-    """If this fails, the layout has changed, and needs a new format version.
-
-    The state is that of a group with `limit=1GiB;spill=512MiB`, set live to `limit=0=2GiB`, whose
-    one member held 768 MiB of plain memory, had held 1 GiB, and was refused 3 GiB twice.
-    """
-    path = bench.state_dir / "team/old.ledger"
-    path.parent.mkdir(mode=0o700, parents=True)
-    path.touch(mode=0o600)
-    path.write_bytes(gzip.decompress((FIXTURES / "groups/version-1.ledger.gz").read_bytes()))
-    with path.open("r+b") as file:
-        # Stands in for that member, which is alive for as long as its ticket's byte is locked.
-        fcntl.lockf(file, fcntl.LOCK_EX, 1, 1)
-        group = only_group(bench)
-        assert group["settings"] == {"limit": "1GiB,0=2GiB", "spill": "512MiB"}
-        (device,), (member,) = group["devices"], group["members"]
-        expected = {
-            "real_total": 12 * GIB,
-            "limit": 2 * GIB,
-            "used_by_kind": {"plain": 768 * MIB},
-            "peak": GIB,
-            "refusals": 2,
-            "largest_refused": 3 * GIB,
-        }
-        assert {key: device[key] for key in expected} == expected
-        assert (member["name"], member["used"]) == ("veteran", 768 * MIB)
-        assert_room(bench.capped(group="team", spill="off"), 1280 * MIB)

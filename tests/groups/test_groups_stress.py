@@ -30,9 +30,9 @@ def test_a_members_locks_are_mapped_where_they_outlast_the_drivers(bench):
     """The race above shows the wrong order only on a busy machine."""
     maps = Path(f"/proc/{bench.capped(group='a/b', limit='1GiB').pid()}/maps").read_text()
     pages = [line for line in maps.splitlines() if str(bench.folder) in line]
-    assert all(line.endswith(".ledger") for line in pages[:3])
-    sizes = [int(line[13:25], 16) - int(line[:12], 16) for line in pages[:3]]
-    assert sizes == [4096] * 3
+    assert all(line.endswith(".ledger") for line in pages[:4])
+    sizes = [int(line[13:25], 16) - int(line[:12], 16) for line in pages[:4]]
+    assert sizes == [4096] * 4
 
 
 def test_a_group_that_keeps_ending_and_starting_is_never_there_twice(bench):

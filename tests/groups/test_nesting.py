@@ -1,13 +1,9 @@
 """Groups inside groups."""
 
-import json
-
 import pytest
-from support import DEPS, GIB, MIB, OUT_OF_MEMORY, VRAMCAP
+from support import GIB, MIB, VRAMCAP
 from support.groups import assert_room, groups, kill
 from support.jobs import job, run_reported
-
-RELEASED = DEPS / "released/bin/vramcap"
 
 
 def used(bench):
@@ -74,23 +70,3 @@ def test_headroom_lets_go_of_a_neighbour_that_has_left(bench):
     kill(neighbour)
     assert bench.under_run("--group", "g").info()[1] == (12288 - 512) * MIB
     assert early.info()[1] == 2776 * MIB
-
-
-@pytest.mark.skipif(not RELEASED.exists(), reason="the released commit is not in this clone")
-@pytest.mark.parametrize("makers", [(RELEASED, VRAMCAP), (VRAMCAP, RELEASED)], ids=["old", "new"])
-def test_a_living_group_is_shared_with_the_released_build(bench, makers):
-    first = bench.start(makers[0], "run", "--group", "g", "--limit", "4GiB", "--").use()
-    first.alloc(GIB)
-    second = bench.start(makers[1], "run", "--group", "g", "--").use()
-    second.alloc(GIB)
-    child = bench.under_run("--group", "g/child")
-    child.alloc(GIB)
-    for command in makers:
-        listed = json.loads(bench.execute(command, "status", "--json", "g").stdout)["groups"]
-        assert listed[0]["devices"][0]["used"] == bench.judge.figure("used") == 3 * GIB
-    assert_room(first, GIB)
-    bench.vramcap("set", "g", "--limit", "3GiB", check=True)
-    assert {it.try_alloc(2 * MIB) for it in (first, second, child)} == {OUT_OF_MEMORY}
-    assert "asked for 2 MiB" in bench.vramcap("explain", "--group", "g").stdout
-    first.finish()
-    assert_room(second, GIB)

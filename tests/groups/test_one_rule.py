@@ -105,11 +105,13 @@ def test_a_nested_run_caps_its_whole_process_tree(bench):
     assert bench.judge.figure("peak") == 1500 * MIB
 
 
-def test_state_with_an_annex_and_a_root_still_means_the_same(bench):
-    """Written by e17f7f9. `team` has a limit of 10 GiB, and `team/job` in it a reserve of 6 GiB. Its
+def test_state_of_format_2_still_means_the_same(bench):
+    """If this fails, a field has moved, and the layout needs a new format version.
+
+    `team` has a limit of 10 GiB, and `team/job` in it a reserve of 6 GiB. Its
     member "trainer" holds 1 GiB, and was refused 20 GiB in the phase "load". "second" waits for 8.
     """
-    with tarfile.open(FIXTURES / "groups/annex-1.tar.gz") as archive:
+    with tarfile.open(FIXTURES / "groups/format-2.tar.xz") as archive:
         archive.extractall(bench.state_dir, filter="tar")
     with ExitStack() as files:
         # Stands in for the members, each of which is alive while its ticket's byte is locked.
@@ -129,3 +131,14 @@ def test_state_with_an_annex_and_a_root_still_means_the_same(bench):
         assert_room(bench.capped(group="team"), 4 * GIB)
         assert_room(bench.capped(group="other", limit="none"), 6 * GIB)
         assert_room(bench.capped(group="team/job"), 9 * GIB)
+
+
+def test_a_refusal_by_a_users_budget_looks_no_name_up(bench):
+    """A directory service can take any time to answer."""
+    machine = Machine(bench)
+    machine.append("vramcap/config.toml", '[user."*"]\nlimit = "4GiB"')
+    program = machine.start(f"LD_PRELOAD={PRELOAD} ask", "bob")
+    assert program.gets(2)
+    machine.shell("rm /etc/passwd; mkfifo /etc/passwd", check=True)
+    assert not program.gets(5000)
+    assert "in the budget of user bob" in program.stderr()

@@ -1,10 +1,8 @@
 """A reserve is a promise, and a queue waits for one."""
 
 import json
-import os
 import random
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -69,17 +67,17 @@ def test_a_failure_well_within_a_small_reserve_is_not_put_down_to_memory(bench):
     assert (failed.returncode, failed.stderr) == (1, "")
 
 
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def naps(pid):
+    """How often the process has given up its core by itself."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
 
 
 def test_a_waiter_says_so_once_is_shown_idles_and_starts_when_the_holder_is_killed(bench):
     holder = bench.under_run("--reserve", "10GiB")
     waiter = queued(bench, "4GiB", "--label", "second")
-    before = cpu_seconds(waiter.process.pid)
-    time.sleep(2)
-    assert cpu_seconds(waiter.process.pid) - before < 0.2
+    before = naps(waiter.process.pid)
+    wait_until(lambda: naps(waiter.process.pid) >= before + 8)
     assert [(it["label"], it["reserve"]) for it in waiting(bench)] == [("second", 4 * GIB)]
     assert "waits for 4 GiB" in bench.vramcap("status").stdout
     kill(holder)

@@ -15,7 +15,6 @@ mod queue;
 mod reporting;
 mod run;
 mod stderr;
-mod users;
 
 use std::process::ExitCode;
 

@@ -215,11 +215,12 @@ fn docker(mut settings: Settings, library: &Path) -> Result<String> {
         .collect();
     if settings.group.is_some() {
         // Docker would make a missing folder for root.
-        let state_dir = &settings.state_dir;
-        StateDir::new(state_dir)
-            .make()
-            .with_context(|| format!("state_dir {state_dir:?}"))?;
-        folders.push(state_dir);
+        let state_dir = StateDir::new(&settings.state_dir);
+        let made = state_dir.make();
+        settings.state_dir = made
+            .with_context(|| format!("state_dir {:?}", state_dir.path()))?
+            .into();
+        folders.push(&settings.state_dir);
         settings
             .origins
             .entry(Key::StateDir)

@@ -23,7 +23,6 @@ use vramcap_report::{Refuser, Report};
 use crate::cards::{Card, Survey};
 use crate::job::Simulate;
 use crate::monitor::versions::other_versions;
-use crate::users;
 use experiments::{Answer, Experiments};
 pub use probe::Probe;
 use probe::{CAP, Route, RouteAnswer, SpillKind};
@@ -143,7 +142,7 @@ impl Findings {
         for name in policy
             .named
             .iter()
-            .filter(|name| users::find(name).is_err())
+            .filter(|name| os::find_user(name).is_none())
         {
             self.problems.push(format!(
                 "{SYSTEM_FILE} has a table for user {name:?}, and there is no such user"

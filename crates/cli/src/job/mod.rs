@@ -56,7 +56,13 @@ impl Job {
         let (policy, library) = (UserBudget::load()?, libraries::preload(Wish::Reachable)?);
         let nest = nesting::settle(&mut settings)?;
         let name = settings.group.clone().unwrap_or_default();
-        let was_living = matches!(StateDir::new(&settings.state_dir).open(&name), Ok(Some(_)));
+        let state_dir = StateDir::new(&settings.state_dir);
+        if state_dir.is_default() {
+            // The run's other files go beside its groups, which may be in a spare folder.
+            let made = state_dir.make().map_err(|it| state_dir.blame(&name, it));
+            settings.state_dir = made?.into();
+        }
+        let was_living = matches!(state_dir.open(&name), Ok(Some(_)));
         let card_folder = settings
             .state_dir
             .join(format!(".card-{}", os::unique_suffix()));

@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use vramcap_core::group::{Queue, StepAside};
 use vramcap_core::ledger::Ledger;
 use vramcap_core::settings::{Key, Settings, UserBudget};
-use vramcap_core::store::{ROOT, StateDir};
+use vramcap_core::store::{ROOT, StateDir, users_with_default_state};
 use vramcap_core::units::{abridged, check_group_name, printable};
 use vramcap_core::{group, os};
 
 use super::health::{Checkup, Rule};
 use super::snapshot::Waiting;
-use crate::users;
+use super::users;
 
 const FORMAT_VERSION: u64 = 1;
 
@@ -202,8 +202,10 @@ impl Reader {
     }
 
     fn of_everybody(&self, only: Option<&str>) -> Listing {
-        let everybody =
-            users::with_state(self.is_state_dir_given.then_some(&self.settings.state_dir));
+        let everybody = match self.is_state_dir_given {
+            true => users::with_state_in(&self.settings.state_dir),
+            false => users_with_default_state(),
+        };
         let answers: Vec<_> = std::thread::scope(|scope| {
             let start = |user| (user, scope.spawn(move || self.of_user(user)));
             let readers: Vec<_> = everybody.into_iter().map(start).collect();

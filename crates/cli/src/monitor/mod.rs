@@ -9,6 +9,7 @@ pub mod metrics;
 pub mod screen;
 pub mod snapshot;
 pub mod table;
+mod users;
 pub mod versions;
 
 use std::ffi::OsString;
@@ -23,7 +24,7 @@ use vramcap_core::store::StateDir;
 use vramcap_core::units::{check_group_name, printable};
 
 use crate::flags::KeySet;
-use crate::users;
+use crate::stderr::say;
 
 /// The settings that say where groups live.
 pub struct Whereabouts;
@@ -41,7 +42,7 @@ pub fn as_user(name: &str, settings: &Settings, mut arguments: Vec<OsString>) ->
     }
     let answer = users::run_as(user, &arguments)?;
     for line in answer.stderr.lines() {
-        crate::say(line.trim_start_matches("vramcap: "));
+        say(line.trim_start_matches("vramcap: "));
     }
     for line in answer.stdout.lines() {
         // The exit status stands even if nobody reads this.

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use vramcap_core::store::StateDir;
+
 use crate::preload::embedded::embedded;
 use crate::preload::libraries;
 use crate::process::tree;
 
 /// A sentence for each such library that a member of a group in `state_dir` has loaded.
 pub fn other_versions(state_dir: &Path) -> Vec<String> {
-    let state_dir = fs::canonicalize(state_dir).unwrap_or(state_dir.into());
+    let state_dir = StateDir::new(state_dir);
+    let state_dir = fs::canonicalize(state_dir.path()).unwrap_or(state_dir.path().into());
     let mut users = BTreeMap::<String, Vec<u32>>::new();
     for pid in tree::every_pid() {
         let maps = tree::maps(pid);

@@ -62,7 +62,10 @@ impl Inbox {
 
     /// Each inbox in `state_dir`, with its group.
     fn all(state_dir: &Path) -> impl Iterator<Item = (Self, String)> + use<> {
-        let entries = fs::read_dir(state_dir).into_iter().flatten().flatten();
+        let entries = fs::read_dir(StateDir::new(state_dir).path())
+            .into_iter()
+            .flatten()
+            .flatten();
         entries.filter_map(|entry| {
             let name = entry.file_name().into_string().ok()?;
             let (_, group) = name.strip_prefix(PREFIX)?.split_once('-')?;

@@ -4,6 +4,7 @@
 mod charge;
 mod claim;
 mod membership;
+mod reasons;
 mod record;
 mod recovery;
 
@@ -16,15 +17,14 @@ pub use membership::Membership;
 pub use recovery::Recoveries;
 
 use crate::history::Peaks;
-use crate::history::records::{BudgetHit, BudgetLevel};
 use crate::ledger::protocol::{self, Share};
-use crate::ledger::{CardEntry, Ceilings, Levels, Member, NameId, Question, Role, Rung, Unseen};
+use crate::ledger::{
+    CardEntry, Ceilings, Holding, Levels, Member, NameId, Question, Role, Rung, Unseen,
+};
 use crate::os;
 use crate::overhead::Processes;
-use crate::rule::{Bound, Room};
+use crate::rule::Room;
 use crate::store::Result;
-use crate::store::annex::SecondSlot;
-use crate::store::layout::Holding;
 use crate::units::{ByKind, Identity, Kind};
 
 pub struct Account<'a> {
@@ -42,21 +42,15 @@ impl<'a> Account<'a> {
     pub fn open(membership: &'a Membership, card: &Identity, is_host: bool) -> Result<Self> {
         let levels = Levels::new(membership.chain(), card, is_host)?;
         let own: Vec<Member> = levels.rungs.iter().filter_map(|it| it.link.own()).collect();
-        let share = |(rung, own): (&Rung<'a>, &Member<'a>)| Share {
-            total: &rung.entry.ledger.store.state.totals[rung.column].0.0,
-            held: &own.holding(rung.column).held.0,
-        };
+        let share = |(rung, own): (&Rung, &Member<'a>)| own.share(rung.column);
         let shares = levels.rungs.iter().zip(&own).map(share).collect();
-        let account = Self {
+        Ok(Self {
             membership,
             levels,
             own,
             shares,
             unseen: Mutex::default(),
-        };
-        // An older release keeps no total in a root that has no budget.
-        account.recount(|rung| rung.link.is_root());
-        Ok(account)
+        })
     }
 
     fn each(&self) -> impl Iterator<Item = (&Rung<'a>, Member<'a>, &Share<'a, AtomicU64>)> {
@@ -103,12 +97,12 @@ impl<'a> Account<'a> {
 
     /// What this member holds, with its claims.
     pub fn held(&self) -> u64 {
-        self.own[0].holding(self.levels.rungs[0].column).held.get()
+        self.own[0].holding(self.levels.rungs[0].column).held()
     }
 
     /// The same for all of its group.
     pub fn held_by_group(&self) -> u64 {
-        self.levels.rungs[0].sum(|it| it.held.get())
+        self.levels.rungs[0].sum(|it| it.held())
     }
 
     /// What this member has on record.
@@ -167,55 +161,16 @@ impl<'a> Account<'a> {
     }
 
     pub fn note_context(&self) {
-        for own in &self.own {
-            own.slot.second().inspect(|it| it.has_context.set(1));
-            own.ledger.store.second.has_had_context.set(1);
-        }
+        self.own.iter().for_each(Member::note_context);
     }
 
     /// Tells the others which entry in NVML's list is this process's, and whether its PID there is
     /// the one that the process knows itself by.
     pub fn publish_listing(&self, listing: Option<(u32, bool)>) {
         let (pid, is_own) = listing.unwrap_or_default();
-        let is_news = |it: &&SecondSlot| it.listed_pid.get() != u64::from(pid);
-        let slots = self.own.iter().filter_map(|it| it.slot.second());
-        for second in slots.filter(is_news) {
-            let namespace = if is_own { os::pid_namespace() } else { 0 };
-            second.listed_in.set(namespace);
-            second.listed_pid.set(pid.into());
-        }
-    }
-
-    /// The budget that keeps `bytes` from fitting. None where only the card itself does.
-    pub fn budget_hit(&self, ceilings: &Ceilings, bytes: u64) -> Option<BudgetHit> {
-        let room = Some(self.room(ceilings, None)).filter(|room| room.bytes < bytes)?;
-        let (mut limit, mut used) = (room.tightest.limit, room.tightest.used);
-        let (level, name) = match room.tightest.bound {
-            _ if room.is_cut_by_reserves => {
-                used = self.entry().held();
-                limit = used.saturating_add(room.bytes);
-                (BudgetLevel::Reserves, None)
-            }
-            Bound::Card => return None,
-            Bound::Process => (BudgetLevel::Process, None),
-            Bound::Ledger(index) => {
-                let link = &self.membership.chain().links[index];
-                let name = link.ledger.name().map(str::to_owned);
-                match link.role {
-                    Role::Group if index == 0 => (BudgetLevel::Group, name),
-                    Role::Group => (BudgetLevel::Parent, name),
-                    Role::Nest => (BudgetLevel::Process, None),
-                    Role::Root { user, .. } => (BudgetLevel::User, Some(os::user_name(user))),
-                }
-            }
-        };
-        let name = name.unwrap_or_default();
-        Some(BudgetHit {
-            level,
-            name,
-            limit,
-            used,
-        })
+        self.own
+            .iter()
+            .for_each(|it| it.note_listed_pid(pid, is_own));
     }
 
     /// Whether use is more than `allowance` above what the rule grants.
@@ -240,7 +195,7 @@ impl<'a> Account<'a> {
     fn recount(&self, which: impl Fn(&Rung) -> bool) {
         if let Ok(_alone) = self.membership.recounting.try_lock() {
             for (rung, own, share) in self.each().filter(|(rung, ..)| which(rung)) {
-                share.recount(own.slot.index as u16 + 1, || rung.sum(|it| it.held.get()));
+                share.recount(own.slot as u16 + 1, || rung.sum(|it| it.held()));
             }
         }
     }
@@ -293,15 +248,15 @@ impl<'a> Account<'a> {
     }
 
     fn shift_arriving(&self, by: i64) {
-        self.holdings().for_each(|it| it.arriving.shift(by));
+        self.holdings().for_each(|it| it.shift_arriving(by));
     }
 
     /// Runs `make`, which makes a context, where the other members can see that it is going on.
     pub fn while_starting_context<T>(&self, make: impl FnOnce() -> T) -> T {
-        self.holdings().for_each(|it| it.contexts_starting.shift(1));
+        self.holdings().for_each(|it| it.shift_contexts_starting(1));
         let made = make();
         self.holdings()
-            .for_each(|it| it.contexts_starting.shift(-1));
+            .for_each(|it| it.shift_contexts_starting(-1));
         made
     }
 }

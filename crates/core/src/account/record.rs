@@ -2,8 +2,7 @@
 
 use super::Account;
 use crate::history::{History, Peaks, Phases, Refusal, RefusalId, Refusals, Timeline};
-use crate::ledger::{CardEntry, Member, NameId, Rung};
-use crate::store::layout::HOST;
+use crate::ledger::{CardEntry, HOST, Member, NameId, Rung};
 use crate::units::Kind;
 
 impl Account<'_> {
@@ -11,19 +10,16 @@ impl Account<'_> {
     pub(super) fn record(&self, by: i64, kind: Kind, library: NameId) {
         let Rung { entry, column, .. } = self.levels.rungs[0];
         if let Some(notice) = self.membership.notice.as_ref().filter(|_| column != HOST) {
-            notice.shift(column, entry.stored().key.get(), by);
+            notice.shift(column, entry.key(), by);
         }
         for (rung, own, share) in self.each() {
             let holding = own.holding(rung.entry.id.index());
             if rung.column == HOST {
-                holding.spilled.shift(by);
+                holding.shift_spilled(by);
                 Peaks(rung.entry).look_at_spill();
                 continue;
             }
-            if let Some(second) = own.slot.second() {
-                second.changes[rung.column].add(1);
-            }
-            holding.kinds.0[kind as usize].shift(by);
+            holding.shift_on_record(kind, by);
             if rung.link.is_root() {
                 continue;
             }

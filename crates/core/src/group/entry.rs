@@ -5,13 +5,69 @@ use std::cmp::Reverse;
 use crate::ledger::{Member, group_of};
 use crate::os;
 use crate::rule::Path;
-use crate::settings::UNLIMITED;
 use crate::store::layout::MAX_CARDS;
-use crate::store::{Word, annex};
+use crate::store::{Maybe, Text, Word, record};
 use crate::units::MAX_DEPTH;
 
 /// A `run` that has been silent for this long is stopped, and is passed by until it goes on.
 const SILENCE_US: u64 = 3_000_000;
+
+record! {
+    /// The fields with no comment are those of an [`Entry`].
+    struct Stored in ENTRY {
+        /// The id of the preemptible job that the member is part of, or 0.
+        job: Word,
+        /// 0 for a member that has no entry. It is written last.
+        stage: Word,
+        heard_us: Word,
+        id: Word,
+        /// The id of the group that the reserve is for.
+        group: Word,
+        priority: Word,
+        is_preemptible: Word,
+        within: Maybe,
+        gpus: Maybe,
+        since_us: Word,
+        command_namespace: Word,
+        command_pid: Word,
+        holds_up: Word,
+        wants_used: Word,
+        wants: [StoredWant; MAX_CARDS],
+        /// What it waits for, in a word and in a sentence.
+        awaited: Text<2>,
+        waits_for: Text<24>,
+    }
+}
+
+record! {
+    struct StoredWant {
+        card: Word,
+        bytes: Word,
+        headroom: Word,
+        limits: [Word; 1 + MAX_DEPTH],
+    }
+}
+
+/// The id of the preemptible job that the member is part of, or 0.
+pub(super) fn job_of(member: Member) -> u64 {
+    member.record::<Stored>().job.get()
+}
+
+pub(super) fn note_job(own: Member, job: u64) {
+    own.record::<Stored>().job.set(job);
+}
+
+/// What the member waits for, in a word and in a sentence.
+pub(super) fn wait_of(member: Member) -> (String, String) {
+    let stored: &Stored = member.record();
+    (stored.awaited.get(), stored.waits_for.get())
+}
+
+pub(super) fn note_wait(own: Member, awaited: &str, sentence: &str) {
+    let stored: &Stored = own.record();
+    stored.awaited.set(awaited);
+    stored.waits_for.set(sentence);
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -80,10 +136,7 @@ impl Entry {
     }
 
     pub(super) fn write(&self, own: Member) {
-        let Some((annex, second)) = own.slot.annex().zip(own.slot.second()) else {
-            return;
-        };
-        let (stored, now_us) = (&second.entry, os::now_us());
+        let stored: &Stored = own.record();
         for (stored, want) in stored.wants.iter().zip(&self.wants) {
             stored.card.set(want.card as u64);
             stored.bytes.set(want.bytes);
@@ -101,26 +154,22 @@ impl Entry {
         stored.command_namespace.set(self.command.0);
         stored.command_pid.set(self.command.1.into());
         stored.holds_up.set(self.holds_up);
-        stored.heard_us.set(now_us);
+        stored.heard_us.set(os::now_us());
         stored.stage.set(self.stage as u64);
-        let waiting_us = if self.is_waiting() { now_us } else { 0 };
-        annex.waiting_us.set(waiting_us);
     }
 
     pub(super) fn read(member: Member, now_us: u64) -> Option<Self> {
-        let Some(stored) = member.slot.second().map(|it| &it.entry) else {
-            return Self::read_from_first_annex(member, now_us);
-        };
+        let stored: &Stored = member.record();
         let number = stored.stage.get();
         let stage = Stage::ALL.into_iter().find(|it| *it as u64 == number)?;
-        let want = |it: &annex::Want| Want {
+        let want = |it: &StoredWant| Want {
             card: it.card.get() as usize % MAX_CARDS,
             bytes: it.bytes.get(),
             headroom: it.headroom.get(),
             limits: it.limits.each_ref().map(Word::get),
         };
         let wants = stored.wants.iter().take(stored.wants_used.get() as usize);
-        let mut path = member.path()?;
+        let mut path = member.path();
         let depth = path.iter().position(|it| *it == stored.group.get())?;
         path[depth + 1..].fill(0);
         let pid = stored.command_pid.get() as u32;
@@ -137,26 +186,6 @@ impl Entry {
             command: (stored.command_namespace.get(), pid),
             holds_up: stored.holds_up.get(),
             is_silent: now_us.saturating_sub(stored.heard_us.get()) >= SILENCE_US,
-        })
-    }
-
-    fn read_from_first_annex(member: Member, now_us: u64) -> Option<Self> {
-        let annex = member.slot.annex().filter(|it| it.waiting_us.get() != 0)?;
-        let wanted = annex.wanted.iter().map(Word::get).enumerate();
-        let want = |(card, bytes)| Want {
-            card,
-            bytes,
-            headroom: 0,
-            limits: [UNLIMITED; 1 + MAX_DEPTH],
-        };
-        Some(Self {
-            id: member.slot.ticket(),
-            stage: Stage::Waiting,
-            path: member.path()?,
-            wants: wanted.filter(|it| it.1 > 0).map(want).collect(),
-            holds_up: u64::MAX,
-            is_silent: now_us.saturating_sub(annex.waiting_us.get()) >= SILENCE_US,
-            ..Self::default()
         })
     }
 }

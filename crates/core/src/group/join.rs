@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
+use super::entry;
 use super::roots::{self, RootError};
 use crate::account::Membership;
 use crate::history::History;
@@ -105,8 +106,8 @@ pub fn enter(
     }
     let roots = roots::enter(settings, policy, &state_dir, take_seat, warn)?;
     chain.links.extend(roots);
-    let seats = chain.links.iter().filter_map(|it| it.own()?.slot.second());
-    seats.for_each(|it| it.job.set(settings.from_run.job));
+    let seats = chain.links.iter().filter_map(Link::own);
+    seats.for_each(|it| entry::note_job(it, settings.from_run.job));
     match chain.links.len() {
         ..=MAX_LINKS => Ok(chain),
         _ => Err(JoinError::TooDeep),
@@ -166,7 +167,8 @@ fn ask_for(settings: &Settings, changed: ChangedUser) -> Result<Vec<Link>, JoinE
     let link = |store: Store| {
         let role = match store.name().unwrap_or_default() {
             ROOT => Role::Root {
-                user,
+                // Only root's `run` hands its ledgers over.
+                user: "root".into(),
                 is_local: std::mem::take(&mut is_first_root),
                 policy: Budget::default(),
             },

@@ -2,16 +2,46 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Stage};
+use super::entry::{self, Entry, Stage};
 use crate::ledger::{CardEntry, Chain, Ledger, Member, Unseen, group_of};
 use crate::os;
 use crate::rule::{Path, Tree};
-use crate::store::{Word, annex};
+use crate::store::{LabelText, Maybe, Text, Word, record};
 
 /// Nobody sweeps, or reads a card, sooner than this after somebody else has. So a long queue costs
 /// little more than a short one.
 const SWEEP_PAUSE_US: u64 = 100_000;
 const READING_PAUSE_US: u64 = 300_000;
+
+record! {
+    /// What a card really had, when a job in the queue last looked.
+    struct Reading in READING {
+        at_us: Word,
+        free: Maybe,
+        /// What was out of this user's reach then, and the time before.
+        outside: [Maybe; 2],
+    }
+}
+
+record! {
+    struct StepsAside in STEPS_ASIDE {
+        /// How many jobs have stepped aside: for a waiter, and for other programs.
+        by_cause: [Word; 2],
+        begun: Word,
+        latest: [StoredStep; 16],
+    }
+}
+
+record! {
+    struct StoredStep {
+        at_unix_ms: Word,
+        pid: Word,
+        priority: Word,
+        label: LabelText,
+        group: Text<16>,
+        reason: Text<24>,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Queue<'a>(pub &'a Ledger);
@@ -53,10 +83,6 @@ pub struct StepAside {
 }
 
 impl<'a> Queue<'a> {
-    fn second(self) -> &'a annex::Second {
-        &self.0.store.second
-    }
-
     fn members(self) -> impl Iterator<Item = (Member<'a>, Entry)> {
         let now_us = os::now_us();
         let members = self.0.members().iter();
@@ -76,15 +102,15 @@ impl<'a> Queue<'a> {
     /// In the order in which they are served.
     pub fn waiters(self) -> Vec<Waiter> {
         let describe = |(member, entry): (Member, Entry)| {
-            let stored = member.slot.second().map(|it| &it.entry);
+            let (awaited, waits_for) = entry::wait_of(member);
             Waiter {
-                group: group_of(member.path().unwrap_or_default()),
+                group: group_of(member.path()),
                 pid: member.pid(),
                 label: member.label(),
                 reserve: entry.wants.iter().map(|it| it.bytes).max().unwrap_or(0),
                 entry,
-                awaited: stored.map(|it| it.awaited.get()).unwrap_or_default(),
-                waits_for: stored.map(|it| it.waits_for.get()).unwrap_or_default(),
+                awaited,
+                waits_for,
             }
         };
         let waiting = self.members().filter(|(_, entry)| entry.is_waiting());
@@ -103,16 +129,15 @@ impl<'a> Queue<'a> {
 
     pub fn standing(self, card: CardEntry) -> Standing {
         let process = |member: Member| {
-            let job = member.slot.second().map_or(0, |it| it.job.get());
-            let held = member.holding(card.id.index()).held.get();
-            Some((job, member.path()?, held))
+            let held = member.holding(card.id.index()).held();
+            (entry::job_of(member), member.path(), held)
         };
-        let mut processes: Vec<_> = self.0.members().iter().filter_map(process).collect();
+        let mut processes: Vec<_> = self.0.members().iter().map(process).collect();
         processes.sort_unstable_by_key(|it| it.1);
         let mut promises = self.0.reserves().tree(card.id, None, 0, &Unseen::default());
         promises.processes.clear();
         promises.bids.clear();
-        let reading = &self.second().readings[card.id.index()];
+        let reading: &Reading = card.record();
         // A context is on the card before it is on record, and must not pass for another program's.
         let outside = reading.outside.iter().filter_map(|it| it.get()).min();
         Standing {
@@ -125,14 +150,14 @@ impl<'a> Queue<'a> {
 
     /// Whether the caller should read the card anew. Of several that ask, one is told to.
     pub fn is_reading_due(self, card: CardEntry) -> bool {
-        let (at_us, now) = (&self.second().readings[card.id.index()].at_us, os::now_us());
+        let (at_us, now) = (&card.record::<Reading>().at_us, os::now_us());
         let last = at_us.get();
         now.abs_diff(last) >= READING_PAUSE_US && at_us.compare_and_swap(last, now)
     }
 
     /// `outside` is what this user's processes neither hold nor could take.
     pub fn note_reading(self, card: CardEntry, free: u64, outside: u64) {
-        let reading = &self.second().readings[card.id.index()];
+        let reading: &Reading = card.record();
         reading.free.set(Some(free));
         reading.outside[1].set(reading.outside[0].get());
         reading.outside[0].set(Some(outside));
@@ -141,7 +166,7 @@ impl<'a> Queue<'a> {
     /// Gives up a job's reserve, unless another process is in its group. Says whether it did.
     pub fn release(self, job: &Entry) -> bool {
         let group = group_of(job.path);
-        let paths = self.0.members().iter().filter_map(|it| it.path());
+        let paths = self.0.members().iter().map(|it| it.path());
         let is_alone = paths.filter(|path| path.contains(&group)).count() <= 1;
         for card in self.cards().into_iter().filter(|_| is_alone) {
             self.0.reserves().set(group, card.id, 0);
@@ -151,9 +176,9 @@ impl<'a> Queue<'a> {
 
     /// Oldest first; and how many there have been for a waiter, and for other programs.
     pub fn steps_aside(self) -> (Vec<StepAside>, [u64; 2]) {
-        let second = self.second();
-        let (all, begun) = (&second.steps_aside, second.steps_aside_begun.get() as usize);
-        let describe = |it: &annex::StepAside| StepAside {
+        let stored: &StepsAside = self.0.store.only();
+        let (all, begun) = (&stored.latest, stored.begun.get() as usize);
+        let describe = |it: &StoredStep| StepAside {
             at_unix_ms: it.at_unix_ms.get(),
             pid: it.pid.get() as u32,
             priority: it.priority.get() as i32,
@@ -163,7 +188,7 @@ impl<'a> Queue<'a> {
         };
         let latest =
             (begun.saturating_sub(all.len())..begun).map(|it| describe(&all[it % all.len()]));
-        let by_cause = second.steps_aside_by_cause.each_ref().map(Word::get);
+        let by_cause = stored.by_cause.each_ref().map(Word::get);
         (latest.collect(), by_cause)
     }
 }
@@ -193,16 +218,13 @@ impl<'a> Place<'a> {
     }
 
     pub fn say_what_it_waits_for(self, awaited: &str, sentence: &str) {
-        if let Some(second) = self.own.slot.second() {
-            second.entry.awaited.set(awaited);
-            second.entry.waits_for.set(sentence);
-        }
+        entry::note_wait(self.own, awaited, sentence);
     }
 
     pub fn note_step_aside(self, entry: &Entry, is_for_other_programs: bool, reason: &str) {
-        let second = self.queue.second();
-        let number = second.steps_aside_begun.add(1) as usize;
-        let it = &second.steps_aside[number % second.steps_aside.len()];
+        let stored: &StepsAside = self.queue.0.store.only();
+        let number = stored.begun.add(1) as usize;
+        let it = &stored.latest[number % stored.latest.len()];
         let group = self.chain.own_group().name();
         it.at_unix_ms.set(os::unix_ms());
         it.pid.set(self.own.pid().into());
@@ -210,6 +232,6 @@ impl<'a> Place<'a> {
         it.label.set(&self.own.label());
         it.group.set(group.unwrap_or_default());
         it.reason.set(reason);
-        second.steps_aside_by_cause[usize::from(is_for_other_programs)].add(1);
+        stored.by_cause[usize::from(is_for_other_programs)].add(1);
     }
 }

@@ -6,10 +6,9 @@ use std::fmt;
 use super::{Queue, Want};
 use crate::history::LimitHistory;
 use crate::ledger::{CardId, Ceilings, Chain, Levels, Link, Question, Role, Unseen};
-use crate::os;
 use crate::rule::{self, Bound, Room};
 use crate::settings::{Budget, Limits, Settings, UNLIMITED};
-use crate::store::{StoreError, Word};
+use crate::store::StoreError;
 use crate::units::{Human, Identity, PerDevice};
 
 /// A reserve that is asked for on one card.
@@ -214,8 +213,7 @@ impl<'a> Bid<'a> {
         &self,
         mut real_free: impl FnMut(&Identity) -> Option<u64>,
     ) -> Result<(), ReserveError> {
-        let annex = self.root.own().and_then(|it| it.slot.annex());
-        let annex = annex.ok_or(ReserveError::NoRoot)?;
+        let own = self.root.own().ok_or(ReserveError::NoRoot)?;
         let Some(first) = self.parts.first() else {
             return Ok(());
         };
@@ -226,18 +224,16 @@ impl<'a> Bid<'a> {
         // look that counts comes once others can see the bid.
         self.check(&mut real_free)?;
         reserves.make_entry(group)?;
-        Word::set_each(&annex.wanted, &[]);
-        for part in &self.parts {
-            annex.wanted[part.in_root.index()].set(part.ask.bytes);
-        }
-        annex.is_bidding.set(1);
-        let checked = self.check(real_free);
-        for part in self.parts.iter().filter(|_| checked.is_ok()) {
-            reserves.set(group, part.in_root, part.ask.bytes);
-            LimitHistory(part.levels.rungs[0].entry).note_reserve(part.ask.bytes);
-        }
-        annex.is_bidding.set(0);
-        checked.and_then(|()| Ok(note_limits(self.chain)?))
+        let wanted = self.parts.iter().map(|it| (it.in_root, it.ask.bytes));
+        reserves.while_bidding(own, wanted, || {
+            self.check(real_free).inspect(|()| {
+                for part in &self.parts {
+                    reserves.set(group, part.in_root, part.ask.bytes);
+                    LimitHistory(part.levels.rungs[0].entry).note_reserve(part.ask.bytes);
+                }
+            })
+        })?;
+        Ok(note_limits(self.chain)?)
     }
 }
 
@@ -304,9 +300,7 @@ fn name(chain: &Chain, bound: Bound) -> String {
         _ => None,
     };
     match link.map(|it| (&it.role, it.ledger.name())) {
-        Some((Role::Root { user, .. }, _)) => {
-            format!("the budget of user {}", os::user_name(*user))
-        }
+        Some((Role::Root { user, .. }, _)) => format!("the budget of user {user}"),
         Some((Role::Nest, _)) => "this run".into(),
         Some((Role::Group, Some(name))) => format!("group {name:?}"),
         _ => "the card".into(),

@@ -1,11 +1,11 @@
 //! The roots that a process is a member of: the one beside its groups, and the user's own.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::ledger::{Link, Role};
 use crate::os;
 use crate::settings::{Budget, Settings, UserBudget, default_state_dir};
-use crate::store::{ROOT, StateDir, StoreError};
+use crate::store::{FENCE, ROOT, StateDir, StoreError};
 
 /// Why a process may not go on without a root that it cannot enter.
 #[derive(Debug, thiserror::Error)]
@@ -26,16 +26,16 @@ pub fn root_dir(settings: &Settings, policy: &UserBudget) -> PathBuf {
     }
 }
 
-/// The folder of each root, the one that reserves are promised in first.
-fn folders(settings: &Settings, policy: &UserBudget, local: &Path) -> Vec<PathBuf> {
-    let default = default_state_dir(os::outer_user_id());
+/// The folder of each root, the one that reserves are promised in first. None is `local`.
+fn folders(settings: &Settings, policy: &UserBudget, local: &StateDir) -> Vec<Option<StateDir>> {
+    let default = || Some(StateDir::new(&default_state_dir(os::outer_user_id())));
     match (&settings.from_run.private_root, settings.former_user()) {
         (Some(_), Some(_)) => vec![],
-        (Some(folder), None) => vec![folder.clone()],
-        _ if local == default => vec![default],
-        _ if policy.is_set() => vec![default, local.into()],
+        (Some(folder), None) => vec![Some(StateDir::new(folder))],
+        _ if local.is_default() => vec![None],
+        _ if policy.is_set() => vec![default(), None],
         // It is counted in the default folder too, in case a policy is written later.
-        _ => vec![local.into(), default],
+        _ => vec![None, default()],
     }
 }
 
@@ -47,19 +47,17 @@ pub(super) fn enter(
     take_seat: impl Fn(&mut Link) -> Result<(), StoreError>,
     warn: impl Fn(String),
 ) -> Result<Vec<Link>, RootError> {
-    let (user, folders) = (os::outer_user_id(), folders(settings, policy, local.path()));
-    let mut roots = Vec::new();
-    for folder in &folders {
-        let is_users = *folder == default_state_dir(user) || folders.len() == 1;
-        let is_local = folder == local.path() || folders.len() == 1;
+    let (folders, mut roots) = (folders(settings, policy, local), Vec::new());
+    let is_alone = folders.len() == 1;
+    for other in folders {
+        let folder = other.as_ref().unwrap_or(local);
+        let (is_users, is_local) = (folder.is_default() || is_alone, other.is_none() || is_alone);
         let budget = is_users.then(|| policy.budget.clone());
         let role = Role::Root {
-            user,
+            user: policy.user.clone(),
             is_local,
             policy: budget.unwrap_or_default(),
         };
-        let other = (folder != local.path()).then(|| StateDir::new(folder));
-        let folder = other.as_ref().unwrap_or(local);
         match enter_one(folder, role.clone(), &take_seat) {
             Ok(root) => roots.push(root),
             Err(error) if is_users && policy.is_set() => {
@@ -85,7 +83,16 @@ fn enter_one(
     role: Role,
     take_seat: impl Fn(&mut Link) -> Result<(), StoreError>,
 ) -> Result<Link, StoreError> {
+    let has_budget = matches!(&role, Role::Root { policy, .. } if !policy.is_empty());
+    // With no budget to share, processes of another format are only outside programs.
+    let fence = match folder.try_to_join(FENCE, &Budget::default()) {
+        Err(error) if has_budget => return Err(folder.blame(FENCE, error)),
+        joined => joined.ok(),
+    };
     let mut link = Link::new(folder.join(ROOT, &Budget::default())?.0, role);
+    if let Some((fence, _)) = fence {
+        link.keep_alive(fence);
+    }
     take_seat(&mut link).map_err(|error| folder.blame(ROOT, error))?;
     let stored = link.ledger.budget();
     if let Role::Root { policy, .. } = &link.role

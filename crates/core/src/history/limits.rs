@@ -1,21 +1,41 @@
 //! The limits that a group's members are under on one card, and what they were shown.
 
-use super::History;
 use super::records::LimitChange;
+use super::{History, Refusals};
 use crate::ledger::CardEntry;
 use crate::settings::{Budget, Key, Limits, UNLIMITED};
-use crate::store::{Result, Word};
+use crate::store::{Maybe, Result, Word, record};
 
 /// The order in which the limits above a group are stored.
 const ABOVE: [Key; 4] = [Key::Limit, Key::Headroom, Key::Advertise, Key::Spill];
 
+record! {
+    struct Stored in LIMITS {
+        /// What programs outside the group held when its newest member first looked.
+        others: Maybe,
+        reserve: Word,
+        /// What the levels above come to.
+        above: [Maybe; ABOVE.len()],
+        first_look_ms: Maybe,
+        /// The free figure that a member was last shown.
+        last_free: Maybe,
+        limits_begun: Word,
+        /// When, the ceiling, and the total.
+        limits: [[Word; 3]; 32],
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct LimitHistory<'a>(pub CardEntry<'a>);
 
-impl LimitHistory<'_> {
+impl<'a> LimitHistory<'a> {
+    fn stored(self) -> &'a Stored {
+        self.0.record()
+    }
+
     /// The group's own limits, within those above it.
     pub fn limits(self) -> Result<Limits> {
-        let stored = ABOVE.into_iter().zip(&self.0.annex().above);
+        let stored = ABOVE.into_iter().zip(&self.stored().above);
         let above: Budget = stored
             .filter_map(|(key, it)| Some((key, it.get()?)))
             .collect();
@@ -26,7 +46,7 @@ impl LimitHistory<'_> {
     /// A member tells what the levels above come to, which a reader of this ledger cannot see.
     pub fn note_limits_above(self, above: &Limits) {
         let sizes = [above.limit, above.headroom, above.advertise, above.spill];
-        for (word, size) in self.0.annex().above.iter().zip(sizes) {
+        for (word, size) in self.stored().above.iter().zip(sizes) {
             word.set(Some(size).filter(|size| (1..UNLIMITED).contains(size)));
         }
         self.plot();
@@ -34,7 +54,7 @@ impl LimitHistory<'_> {
 
     /// What programs outside the group held when its newest member first looked.
     pub fn others(self) -> Option<u64> {
-        self.0.annex().others.get().or(self.0.stored().others.get())
+        self.stored().others.get()
     }
 
     /// Works that out from what is `taken` on the whole card, and returns it.
@@ -47,7 +67,7 @@ impl LimitHistory<'_> {
         if card.contexts_starting() > 0 || card.held() > used {
             bytes = bytes.min(self.others().unwrap_or(bytes));
         }
-        card.annex().others.set(Some(bytes));
+        self.stored().others.set(Some(bytes));
         self.plot();
         bytes
     }
@@ -62,18 +82,18 @@ impl LimitHistory<'_> {
     /// Notes the limit and the total, if they have changed.
     pub(crate) fn plot(self) {
         let Ok(limits) = self.limits() else { return };
-        let (limit, total, annex) = (limits.ceiling(), self.total(&limits), self.0.annex());
+        let (limit, total, stored) = (limits.ceiling(), self.total(&limits), self.stored());
         let latest = self.changes().pop();
         if latest.is_none_or(|it| (it.limit, it.total) != (limit, total)) {
-            let entry = &annex.limits[annex.limits_begun.add(1) as usize % annex.limits.len()];
+            let entry = &stored.limits[stored.limits_begun.add(1) as usize % stored.limits.len()];
             Word::set_each(entry, &[History(self.0.ledger).elapsed_ms(), limit, total]);
         }
     }
 
     /// The latest ones, oldest first.
     pub fn changes(self) -> Vec<LimitChange> {
-        let entries = &self.0.annex().limits;
-        let begun = self.0.annex().limits_begun.get() as usize;
+        let entries = &self.stored().limits;
+        let begun = self.stored().limits_begun.get() as usize;
         let change = |number: usize| {
             let [at_ms, limit, total] = entries[number % entries.len()].each_ref().map(Word::get);
             LimitChange {
@@ -88,27 +108,27 @@ impl LimitHistory<'_> {
     }
 
     pub fn note_reserve(self, bytes: u64) {
-        self.0.annex().reserve.set(bytes);
+        self.stored().reserve.set(bytes);
     }
 
     pub fn reserve(self) -> u64 {
-        self.0.annex().reserve.get()
+        self.stored().reserve.get()
     }
 
     /// A member has asked how much is free.
     pub fn note_look(self, free: u64) {
-        let annex = self.0.annex();
+        let stored = self.stored();
         // PyTorch looks only to word its error.
-        if annex.first_look_ms.get().is_none() && self.0.stored().refusals.get() == 0 {
+        if stored.first_look_ms.get().is_none() && Refusals::count_on(self.0) == 0 {
             let now_ms = History(self.0.ledger).elapsed_ms();
-            annex.first_look_ms.set(Some(now_ms));
+            stored.first_look_ms.set(Some(now_ms));
         }
-        annex.last_free.set(Some(free));
+        stored.last_free.set(Some(free));
     }
 
     /// When a member first asked, if that was before any refusal, and what the latest one was told.
     pub fn looks(self) -> (Option<u64>, Option<u64>) {
-        let annex = self.0.annex();
-        (annex.first_look_ms.get(), annex.last_free.get())
+        let stored = self.stored();
+        (stored.first_look_ms.get(), stored.last_free.get())
     }
 }

@@ -13,31 +13,53 @@ mod timeline;
 pub use limits::LimitHistory;
 pub use peak::{Peaks, grower};
 pub use phases::Phases;
-pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId, Refusals, Work};
+pub(crate) use refusals::OwnedLevel;
+pub use refusals::{LONGEST_WINDOW_S, RECOVERY_US, Refusal, RefusalId, Refusals, Weighing, Work};
 pub use snapshot::Snapshot;
 pub use timeline::Timeline;
 
 use crate::ledger::{CardEntry, Ledger, Member};
-use crate::os;
-use crate::store::key_of;
+use crate::store::{Word, key_of, record};
 use records::{Holder, OverheadMethod};
+
+record! {
+    struct Stored in HISTORY {
+        /// Nonzero once anyone has asked for a report.
+        reporting: Word,
+        /// Nonzero once a member has shown spill as part of the card.
+        shows_spill: Word,
+        /// A hash of each warning that some member has given already.
+        said: [Word; 16],
+    }
+}
+
+record! {
+    struct Methods in METHODS {
+        /// One bit for each way in which a member has come by its overhead on the card.
+        bits: Word,
+    }
+}
 
 /// What concerns a ledger as a whole.
 #[derive(Clone, Copy)]
 pub struct History<'a>(pub &'a Ledger);
 
-impl History<'_> {
+impl<'a> History<'a> {
+    fn stored(self) -> &'a Stored {
+        self.0.store.only()
+    }
+
     /// From now on, members note who asked and follow use over time.
     pub fn start_reporting(self) {
-        self.0.store.state.reporting.set(1);
+        self.stored().reporting.set(1);
     }
 
     pub fn is_reporting(self) -> bool {
-        self.0.store.state.reporting.get() != 0
+        self.stored().reporting.get() != 0
     }
 
     pub fn started_unix_ms(self) -> u64 {
-        self.0.store.state.started_unix_ms.get()
+        self.0.store.started_unix_ms()
     }
 
     pub fn elapsed_ms(self) -> u64 {
@@ -45,21 +67,21 @@ impl History<'_> {
     }
 
     fn elapsed_us(self) -> u64 {
-        os::now_us().saturating_sub(self.0.store.state.started_us.get())
+        self.0.store.elapsed_us()
     }
 
     pub fn note_spill_is_shown(self) {
-        self.0.store.annex.shows_spill.set(1);
+        self.stored().shows_spill.set(1);
     }
 
     pub fn shows_spill(self) -> bool {
-        self.0.store.annex.shows_spill.get() != 0
+        self.stored().shows_spill.get() != 0
     }
 
     /// Whether no member has given this warning before.
     pub fn is_first_to_say(self, warning: &str) -> bool {
         let key = key_of(warning.bytes());
-        for entry in &self.0.store.annex.said {
+        for entry in &self.stored().said {
             let is_new = entry.compare_and_swap(0, key);
             if entry.get() == key {
                 return is_new;
@@ -72,12 +94,12 @@ impl History<'_> {
 impl OverheadMethod {
     /// Notes that a member has come by its overhead on the card in this way.
     pub fn note_on(self, card: CardEntry) {
-        let methods = &card.stored().overhead_methods.0;
+        let methods = &card.record::<Methods>().bits.0;
         methods.fetch_or(1 << self as u8, std::sync::atomic::Ordering::Relaxed);
     }
 
     pub fn noted_on(card: CardEntry) -> Vec<Self> {
-        let is_noted = |it: &Self| card.stored().overhead_methods.get() & (1 << *it as u8) != 0;
+        let is_noted = |it: &Self| card.record::<Methods>().bits.get() & (1 << *it as u8) != 0;
         let all = [Self::PerProcess, Self::Measured, Self::Fixed];
         all.into_iter().filter(is_noted).collect()
     }

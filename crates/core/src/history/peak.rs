@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::records::{Holder, PeakMakeup};
-use super::timeline::{PERIODS_PER_DOUBLING, period_at};
+use super::timeline::{PERIODS, PERIODS_PER_DOUBLING, period_at};
 use super::{History, Timeline};
 use crate::ledger::protocol::MAX_BYTES;
 use crate::ledger::{CardEntry, Ledger, Member, NameId, UNKNOWN, Unseen};
-use crate::store::layout::{PEAK_HOLDERS, Peak};
-use crate::store::{Word, annex};
+use crate::store::{Kinds, LabelText, Word, record};
 use crate::units::{ByKind, Kind};
 
 /// The low bits of the stored peak say which entry describes it.
@@ -17,32 +16,72 @@ const INDEX_BITS: u32 = 8;
 /// The key of a member's entry for a library has the card above this many bits of its name.
 const NAME_BITS: u32 = 16;
 
+const HOLDERS: usize = 16;
+
+record! {
+    struct Stored in PEAKS {
+        /// The highest use, above the index of the entry in `entries` that describes it.
+        peak: Word,
+        /// The highest use since a program last reset it.
+        recent_peak: Word,
+        spilled_peak: Word,
+        peaks_begun: Word,
+        entries: [Peak; 8],
+    }
+}
+
+record! {
+    struct Peak {
+        at_ms: Word,
+        kinds: Kinds,
+        /// Bytes, pid and name, largest first.
+        processes: [[Word; 3]; HOLDERS],
+        labels: [LabelText; HOLDERS],
+        /// Bytes and name, largest first.
+        libraries: [[Word; 2]; HOLDERS],
+    }
+}
+
+record! {
+    /// One member's part in the peaks.
+    struct Contribution in CONTRIBUTION {
+        /// A card and a library's name, and the bytes that it asked for there.
+        libraries: [[Word; 2]; 48],
+        /// By how much the member has raised the group's peak, in each period of the group's life.
+        raised: [Word; PERIODS],
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Peaks<'a>(pub CardEntry<'a>);
 
 impl<'a> Peaks<'a> {
+    fn stored(self) -> &'a Stored {
+        self.0.record()
+    }
+
     pub fn highest(self) -> u64 {
-        self.0.stored().peak.get() >> INDEX_BITS
+        self.stored().peak.get() >> INDEX_BITS
     }
 
     /// The peak since [`Self::reset_recent`].
     pub fn recent(self) -> u64 {
-        self.0.stored().recent_peak.get()
+        self.stored().recent_peak.get()
     }
 
     pub fn reset_recent(self) {
         self.0.ledger.members().sweep();
         let used = self.0.used().min(self.highest());
-        self.0.stored().recent_peak.set(used);
+        self.stored().recent_peak.set(used);
     }
 
     pub fn spilled(self) -> u64 {
-        self.0.stored().spilled_peak.get()
+        self.stored().spilled_peak.get()
     }
 
     pub(crate) fn look_at_spill(self) {
         self.0.ledger.members().sweep_if_due();
-        self.0.stored().spilled_peak.raise(self.0.spilled());
+        self.stored().spilled_peak.raise(self.0.spilled());
     }
 
     /// Records the use now, if that is a peak. A rise is put down to `grower`, if there is one.
@@ -57,10 +96,11 @@ impl<'a> Peaks<'a> {
         }
         members.sweep_if_due();
         let (kinds, now_ms) = (read(), History(self.0.ledger).elapsed_ms());
-        self.0.stored().recent_peak.raise(kinds.sum());
+        self.stored().recent_peak.raise(kinds.sum());
         if let Some(rise @ 1..) = kinds.sum().checked_sub(self.highest()) {
-            let annex = grower.and_then(|it| it.slot.annex());
-            annex.inspect(|it| _ = it.raised[period_at(now_ms)].add(rise));
+            if let Some(grower) = grower {
+                grower.record::<Contribution>().raised[period_at(now_ms)].add(rise);
+            }
             self.record(kinds, now_ms);
         }
     }
@@ -69,23 +109,15 @@ impl<'a> Peaks<'a> {
     /// counted either always or never.
     pub(crate) fn attribute(self, member: Member, library: NameId, by: i64) {
         let key = (self.0.id.index() as u64) << NAME_BITS | u64::from(library.0);
-        let mut entries = member.slot.main.libraries.iter();
+        let mut entries = member.record::<Contribution>().libraries.iter();
         if let Some([_, bytes]) = entries.find(|[entry, _]| entry.fill_with(key)) {
             bytes.shift(by);
         }
     }
 
-    fn entries(self) -> &'a [Peak] {
-        &self.0.ledger.store.state.histories[self.0.id.index()].peaks
-    }
-
-    fn labels(self, index: usize) -> &'a [crate::store::layout::Label] {
-        &self.0.ledger.store.annex.peak_labels[self.0.id.index()][index]
-    }
-
     /// Describes the peak in a spare entry, then publishes both in one step.
     fn record(self, kinds: ByKind, now_ms: u64) {
-        let (card, peaks) = (self.0.stored(), self.entries());
+        let (card, peaks) = (self.stored(), &self.stored().entries);
         let next = || card.peaks_begun.add(1) as usize % peaks.len();
         let published = card.peak.get() as usize % peaks.len();
         let index = Some(next())
@@ -106,20 +138,20 @@ impl<'a> Peaks<'a> {
         let each = all.map(|it| (it, it.by_kind(self.0.id).sum()));
         let mut members: Vec<_> = each.filter(|(_, bytes)| *bytes > 0).collect();
         members.sort_by_key(|(_, bytes)| Reverse(*bytes));
-        members.truncate(PEAK_HOLDERS);
+        members.truncate(HOLDERS);
         members
     }
 
     fn record_holders(self, index: usize) {
-        let (peak, mut processes) = (&self.entries()[index], Vec::new());
-        for ((member, bytes), label) in self.largest_members().into_iter().zip(self.labels(index)) {
+        let (peak, mut processes) = (&self.stored().entries[index], Vec::new());
+        for ((member, bytes), label) in self.largest_members().into_iter().zip(&peak.labels) {
             label.set(&member.label());
-            processes.extend([bytes, member.pid().into(), member.slot.main.name.get()]);
+            processes.extend([bytes, member.pid().into(), member.name_id()]);
         }
         Word::set_each(peak.processes.as_flattened(), &processes);
         let mut by_name = BTreeMap::<u16, u64>::new();
         for member in self.0.ledger.members().iter() {
-            let entries = member.slot.main.libraries.iter();
+            let entries = member.record::<Contribution>().libraries.iter();
             for [key, bytes] in entries.take_while(|[key, _]| key.get() != 0) {
                 if key.get() >> NAME_BITS == self.0.id.index() as u64 {
                     let sum = by_name.entry(key.get() as u16).or_default();
@@ -142,11 +174,11 @@ impl<'a> Peaks<'a> {
 
     /// The peak and its makeup. Processes and libraries are known only while reporting.
     pub fn makeup(self) -> (u64, PeakMakeup) {
-        let (published, names) = (self.0.stored().peak.get(), self.0.ledger.names());
+        let (published, names) = (self.stored().peak.get(), self.0.ledger.names());
         let bytes = published >> INDEX_BITS;
-        let index = published as usize % self.entries().len();
-        let peak = &self.entries()[index];
-        let processes = load_held(&peak.processes).zip(self.labels(index));
+        let index = published as usize % self.stored().entries.len();
+        let peak = &self.stored().entries[index];
+        let processes = load_held(&peak.processes).zip(&peak.labels);
         let processes = processes.map(|([bytes, pid, name], label)| Holder {
             name: names.or_unknown(name),
             pid: Some(pid as u32),
@@ -169,15 +201,15 @@ impl<'a> Peaks<'a> {
 /// That leaves out one that only loaded at the start, however much it holds.
 pub fn grower(ledger: &Ledger) -> Option<Holder> {
     let members = ledger.members().iter();
-    let members = members.filter_map(|it| Some((it, it.slot.annex()?)));
-    let last_rise = |annex: &annex::Slot| annex.raised.iter().rposition(|it| it.get() > 0);
+    let members = members.map(|it| (it, it.record::<Contribution>()));
+    let last_rise = |part: &Contribution| part.raised.iter().rposition(|it| it.get() > 0);
     let last = members.clone().filter_map(|(_, it)| last_rise(it)).max()?;
-    let lately = |annex: &annex::Slot| {
-        let periods = &annex.raised[last.saturating_sub(PERIODS_PER_DOUBLING - 1)..=last];
+    let lately = |part: &Contribution| {
+        let periods = &part.raised[last.saturating_sub(PERIODS_PER_DOUBLING - 1)..=last];
         periods.iter().map(Word::get).fold(0, u64::saturating_add)
     };
-    let (member, annex) = members.max_by_key(|(_, annex)| lately(annex))?;
-    Some(Holder::of(member, lately(annex)))
+    let (member, part) = members.max_by_key(|(_, part)| lately(part))?;
+    Some(Holder::of(member, lately(part)))
 }
 
 fn load_held<const N: usize>(words: &[[Word; N]]) -> impl Iterator<Item = [u64; N]> {

@@ -79,8 +79,10 @@ pub enum LevelOwner {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WeighedLevel {
     pub owner: LevelOwner,
-    /// The group's or the nest's; otherwise empty.
+    /// The group's; otherwise empty.
     pub name: String,
+    /// Whether it is the ledger that the report was made of.
+    pub is_own: bool,
     /// None is no limit.
     pub limit: Option<u64>,
     pub used: u64,

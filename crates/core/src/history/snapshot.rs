@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::history::records::OverheadMethod;
-use crate::history::{LimitHistory, Peaks};
+use crate::history::{LimitHistory, Peaks, Refusals};
 use crate::ledger::CardEntry;
 use crate::store::StoreError;
 use crate::units::{BytesByKind, Identity};
 
-/// Sizes are bytes. A field with a default is missing from older reports.
+/// Sizes are bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub uuid: String,
@@ -63,8 +63,8 @@ impl Snapshot {
             spill: limits.spill,
             spilled: card.spilled(),
             spilled_peak: Peaks(card).spilled(),
-            refusals: card.stored().refusals.get(),
-            largest_refused: card.stored().largest_refused.get(),
+            refusals: Refusals::count_on(card),
+            largest_refused: Refusals::largest_on(card),
         })
     }
 

@@ -6,26 +6,42 @@
 use super::History;
 use super::records::Sample;
 use crate::ledger::CardEntry;
-use crate::store::Word;
-use crate::store::annex::PERIODS;
-use crate::store::layout::{Bucket, TIMELINE_BUCKETS};
+use crate::store::{Kinds, Maybe, Word, record};
 use crate::units::{ByKind, MIB};
 
 const TICK_MS: u64 = 250;
-
+const BUCKETS: usize = 2048;
+pub(super) const PERIODS: usize = 128;
 const BUCKETS_PER_DOUBLING: u64 = 64;
-pub(super) const PERIODS_PER_DOUBLING: usize =
-    BUCKETS_PER_DOUBLING as usize * PERIODS / TIMELINE_BUCKETS;
+pub(super) const PERIODS_PER_DOUBLING: usize = BUCKETS_PER_DOUBLING as usize * PERIODS / BUCKETS;
+
+record! {
+    struct Stored in TIMELINE {
+        buckets: [Bucket; BUCKETS],
+        /// The highest use in each of the latest ticks in which it grew.
+        ticks: [Word; 256],
+    }
+}
+
+record! {
+    struct Bucket {
+        /// Unknown if nothing happened in this stretch.
+        highest: Maybe,
+        /// Unknown if use was not followed.
+        latest: Maybe,
+        kinds: Kinds,
+    }
+}
 
 fn bucket_at(ms: u64) -> usize {
     let doublings = (ms / BUCKETS_PER_DOUBLING).checked_ilog2().unwrap_or(0);
     let index = u64::from(doublings) * BUCKETS_PER_DOUBLING + (ms >> doublings);
-    (index as usize).min(TIMELINE_BUCKETS - 1)
+    (index as usize).min(BUCKETS - 1)
 }
 
 /// The same scale, coarser.
 pub(super) fn period_at(ms: u64) -> usize {
-    bucket_at(ms) / (TIMELINE_BUCKETS / PERIODS)
+    bucket_at(ms) / (BUCKETS / PERIODS)
 }
 
 fn start_of(bucket: usize) -> u64 {
@@ -38,7 +54,7 @@ pub struct Timeline<'a>(pub CardEntry<'a>);
 
 impl<'a> Timeline<'a> {
     fn buckets(self) -> &'a [Bucket] {
-        &self.0.ledger.store.state.histories[self.0.id.index()].timeline
+        &self.0.record::<Stored>().buckets
     }
 
     pub(super) fn plot(self, at_ms: u64, kinds: ByKind) {
@@ -69,7 +85,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn ticks(self) -> &'a [Word] {
-        &self.0.ledger.store.second.recent[self.0.id.index()]
+        &self.0.record::<Stored>().ticks
     }
 
     /// When use lately grew, and to what, oldest first.
@@ -107,10 +123,10 @@ mod tests {
 
     #[test]
     fn buckets_tile_years_without_gaps() {
-        for bucket in 0..TIMELINE_BUCKETS {
+        for bucket in 0..BUCKETS {
             assert_eq!(bucket_at(start_of(bucket)), bucket);
             assert_eq!(bucket_at(start_of(bucket + 1) - 1), bucket);
         }
-        assert!(start_of(TIMELINE_BUCKETS - 1) > 4 * 365 * 24 * 3_600_000);
+        assert!(start_of(BUCKETS - 1) > 4 * 365 * 24 * 3_600_000);
     }
 }

@@ -2,9 +2,8 @@
 
 use super::Ledger;
 use crate::os;
-use crate::store::annex::{self, Annex, Second};
-use crate::store::layout::{self, MAX_CARDS, State};
-use crate::store::{Part, Result, StoreError, card_key};
+use crate::store::layout::{CARD_BLOCKS, MAX_CARDS};
+use crate::store::{Maybe, Record, Result, StoreError, Text, Word, card_key, record};
 use crate::units::{ByKind, Identity};
 
 /// A card's index in one ledger, the same for every member.
@@ -17,6 +16,22 @@ impl CardId {
     }
 }
 
+record! {
+    struct Card in CARDS {
+        /// A hash of the UUID; 0 while the entry is free.
+        key: Word,
+        /// Written last: 0 until the entry is complete.
+        real_total: Word,
+        index: Word,
+        uuid: Text<6>,
+        name: Text<12>,
+        /// What a context was last measured to cost.
+        context_cost: Maybe,
+        /// Until when it is one member's turn to make a context.
+        turn_until_us: Word,
+    }
+}
+
 pub struct Cards<'a>(pub(super) &'a Ledger);
 
 impl<'a> Cards<'a> {
@@ -24,14 +39,12 @@ impl<'a> Cards<'a> {
     pub fn register(&self, card: &Identity) -> Result<CardEntry<'a>> {
         let key = card_key(card);
         let store = &self.0.store;
-        let mut entries = store.state.cards.iter();
+        let mut entries = store.table::<Card>();
         let index = entries.position(|it| it.key.fill_with(key));
         let index = index.ok_or(StoreError::TooManyCards)?;
-        let stored = &store.state.cards[index];
+        let stored: &Card = store.record(index);
         if stored.real_total.get() == 0 {
-            store.allocate(Part::Main, State::history_bytes(index))?;
-            store.allocate(Part::Annex, Annex::label_bytes(index))?;
-            store.allocate(Part::Second, Second::recent_bytes(index))?;
+            store.allocate(CARD_BLOCKS, index)?;
             stored.index.set(card.index.into());
             stored.uuid.set(&card.uuid);
             stored.name.set(&card.name);
@@ -62,12 +75,18 @@ pub struct CardEntry<'a> {
 }
 
 impl<'a> CardEntry<'a> {
-    pub(crate) fn stored(&self) -> &'a layout::Card {
-        &self.ledger.store.state.cards[self.id.index()]
+    /// The card's record of this type.
+    pub(crate) fn record<T: Record>(&self) -> &'a T {
+        self.ledger.store.record(self.id.index())
     }
 
-    pub(crate) fn annex(&self) -> &'a annex::Card {
-        &self.ledger.store.annex.cards[self.id.index()]
+    fn stored(&self) -> &'a Card {
+        self.record()
+    }
+
+    /// The same in every ledger.
+    pub(crate) fn key(&self) -> u64 {
+        self.stored().key.get()
     }
 
     pub fn identity(&self) -> Identity {
@@ -128,7 +147,7 @@ impl<'a> CardEntry<'a> {
     /// Whether this member may now be the only one to make a context. Its turn lapses after
     /// `for_us`, in case it is stopped or killed. The result ends the turn when it is called.
     pub fn take_turn(&self, for_us: u64) -> Option<impl FnOnce() + use<'a>> {
-        let (until_us, now) = (&self.annex().turn_until_us, os::now_us());
+        let (until_us, now) = (&self.stored().turn_until_us, os::now_us());
         let (last, own) = (until_us.get(), now + for_us);
         let is_ours = !(now..=own).contains(&last) && until_us.compare_and_swap(last, own);
         is_ours.then_some(move || _ = until_us.compare_and_swap(own, 0))

@@ -3,7 +3,7 @@
 use super::{Ledger, Member};
 use crate::rule::Path;
 use crate::settings::{Budget, Key, Limits, UNLIMITED};
-use crate::store::{Result, Seat};
+use crate::store::{Result, Seat, Store};
 use crate::units::{Identity, Label};
 
 pub const MAX_LINKS: usize = 16;
@@ -14,7 +14,8 @@ pub enum Role {
     /// Holds a nested run's process tree to that run's own settings.
     Nest,
     Root {
-        user: u32,
+        /// The user's name. It is looked up beforehand, since that can block.
+        user: String,
         /// Whether it lies beside the process's groups. The reserves of one that does not are kept
         /// only under a budget, which binds all of a user's groups wherever they lie.
         is_local: bool,
@@ -27,12 +28,22 @@ pub struct Link {
     pub ledger: Ledger,
     pub role: Role,
     seat: Option<Seat>,
+    /// The [fence](crate::store::FENCE) beside a root.
+    fence: Option<Store>,
 }
 
 impl Link {
     pub fn new(ledger: impl Into<Ledger>, role: Role) -> Self {
-        let (ledger, seat) = (ledger.into(), None);
-        Self { ledger, role, seat }
+        Self {
+            ledger: ledger.into(),
+            role,
+            seat: None,
+            fence: None,
+        }
+    }
+
+    pub(crate) fn keep_alive(&mut self, fence: Store) {
+        self.fence = Some(fence);
     }
 
     pub fn is_root(&self) -> bool {
@@ -50,8 +61,7 @@ impl Link {
     /// Makes this process a member, unless it is one.
     pub(crate) fn take_seat(&mut self, program: &str, label: &Label, path: Path) -> Result<()> {
         if self.seat.is_none() {
-            let name = self.ledger.names().intern(program).0.into();
-            self.seat = Some(self.ledger.store.take_seat(name, label.as_str(), &path)?);
+            self.seat = Some(self.ledger.members().join(program, label, path)?);
         }
         Ok(())
     }
@@ -144,6 +154,7 @@ impl Chain {
         let (links, above) = self.links.iter().enumerate().map(link).unzip();
         InForce {
             own,
+            asked: Limits::within(asked, card),
             links,
             above,
             ignored,
@@ -155,6 +166,8 @@ impl Chain {
 pub struct InForce {
     /// All of them together.
     pub own: Limits,
+    /// What the process has asked for by itself.
+    pub asked: Limits,
     /// Each link's own.
     pub links: Vec<Option<Limits>>,
     /// For each link, what those above it come to.

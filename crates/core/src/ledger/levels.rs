@@ -1,11 +1,10 @@
 //! One card in each ledger of a chain, read into the levels that the rule takes.
 
 use super::protocol::MAX_BYTES;
-use super::{CardEntry, Ceilings, Chain, Link, Member, Role, Unseen};
+use super::{CardEntry, Ceilings, Chain, HOST, Holding, Link, Member, Role, Unseen};
 use crate::rule::{self, Bound, Level, Room, Tree};
 use crate::settings::UNLIMITED;
 use crate::store::Result;
-use crate::store::layout::{HOST, Holding};
 use crate::units::Identity;
 
 /// One card, in one link of the chain.

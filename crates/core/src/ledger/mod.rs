@@ -2,7 +2,6 @@
 //!
 //! It is used through parts, each of which borrows it. Nothing here waits for another process.
 
-mod budget;
 mod cards;
 mod chain;
 mod levels;
@@ -12,17 +11,17 @@ pub mod protocol;
 mod reserves;
 mod unseen;
 
-pub use budget::StoredBudget;
 pub use cards::{CardEntry, CardId, Cards};
 pub use chain::{Ceilings, Chain, InForce, Link, MAX_LINKS, Role};
 pub(crate) use levels::{Levels, Question, Rung};
+pub(crate) use members::{HOST, Holding};
 pub use members::{Member, Members};
 pub use names::{NameId, Names, UNKNOWN};
 pub(crate) use reserves::Reserves;
 pub use reserves::group_of;
 pub use unseen::Unseen;
 
-use crate::store::Store;
+use crate::store::{Store, StoredBudget};
 
 pub struct Ledger {
     pub(crate) store: Store,
@@ -54,11 +53,11 @@ impl Ledger {
     }
 
     pub fn budget(&self) -> StoredBudget<'_> {
-        StoredBudget(&self.store)
+        StoredBudget::of(&self.store)
     }
 
     pub fn names(&self) -> Names<'_> {
-        Names(&self.store.state.names)
+        Names(&self.store)
     }
 
     /// Only a root has any.

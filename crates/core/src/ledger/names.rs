@@ -1,6 +1,7 @@
 //! Names of programs and libraries, each stored once.
 
-use crate::store::{key_of, layout};
+use crate::store::layout::NAMES;
+use crate::store::{Store, Text, Word, key_of, record};
 
 /// Stands for a name that could not be found out.
 pub const UNKNOWN: &str = "unknown";
@@ -13,14 +14,21 @@ impl NameId {
     pub const UNKNOWN: Self = Self(0);
 }
 
-pub struct Names<'a>(pub(super) &'a [layout::Name]);
+record! {
+    struct Name in NAMES {
+        key: Word,
+        text: Text<15>,
+    }
+}
+
+pub struct Names<'a>(pub(super) &'a Store);
 
 impl Names<'_> {
     /// A long name is cut short, and one that finds the table full becomes `unknown`.
     pub fn intern(&self, name: &str) -> NameId {
-        let (key, length) = (key_of(name.bytes()), self.0.len());
+        let (key, length) = (key_of(name.bytes()), NAMES.count);
         for index in (0..length).map(|step| (key as usize % length + step) % length) {
-            let entry = &self.0[index];
+            let entry: &Name = self.0.record(index);
             if entry.key.get() == 0 && entry.key.compare_and_swap(0, key) {
                 entry.text.set(name);
             }
@@ -32,7 +40,10 @@ impl Names<'_> {
     }
 
     pub(crate) fn get(&self, id: u64) -> Option<String> {
-        Some(self.0.get((id as usize).checked_sub(1)?)?.text.get())
+        let index = (id as usize)
+            .checked_sub(1)
+            .filter(|it| *it < NAMES.count)?;
+        Some(self.0.record::<Name>(index).text.get())
     }
 
     pub(crate) fn or_unknown(&self, id: u64) -> String {

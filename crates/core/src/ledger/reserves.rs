@@ -2,62 +2,100 @@
 
 use super::{CardId, Ledger, Member, Unseen};
 use crate::rule::{Load, Path, Tree};
-use crate::store::annex::{Annex, MAX_RESERVES, Reserve, Second};
-use crate::store::{Maybe, Part, Result, StoreError};
+use crate::store::layout::{MAX_CARDS, MAX_RESERVES, RESERVE_BLOCKS};
+use crate::store::{Maybe, Result, StoreError, Word, record};
+use crate::units::MAX_DEPTH;
+
+record! {
+    struct Table in RESERVES {
+        /// No entry from this index on has ever been used.
+        used: Word,
+    }
+}
+
+record! {
+    struct Reserve in RESERVE {
+        /// The group's id; 0 while the entry is free.
+        group: Word,
+        /// Equals `group` once an earlier group's figures have been cleared from the entry.
+        ready: Word,
+        bytes: [Maybe; MAX_CARDS],
+        /// For each card, the limit of each group along this one's path.
+        limits: [[Maybe; MAX_DEPTH]; MAX_CARDS],
+    }
+}
+
+record! {
+    /// The reserve that a member is asking for.
+    struct Bid in BID {
+        is_open: Word,
+        bytes: [Word; MAX_CARDS],
+    }
+}
 
 pub struct Reserves<'a>(pub(super) &'a Ledger);
 
-/// The innermost.
+/// The innermost group of a path.
 pub fn group_of(path: Path) -> u64 {
     path.into_iter().rfind(|id| *id != 0).unwrap_or(0)
 }
 
+impl Reserve {
+    /// Each group along `path` down to `group`, with the place for its limit.
+    fn limits(&self, group: u64, path: Path, card: CardId) -> impl Iterator<Item = (u64, &Maybe)> {
+        let depth = path
+            .iter()
+            .position(|id| *id == group)
+            .map_or(0, |it| it + 1);
+        path.into_iter().zip(&self.limits[card.index()]).take(depth)
+    }
+}
+
 impl<'a> Reserves<'a> {
-    fn entries(&self) -> &'a [Reserve] {
-        let annex = &self.0.store.annex;
-        &annex.reserves[..MAX_RESERVES.min(annex.reserves_used.get() as usize)]
+    fn entries(&self) -> impl Iterator<Item = &'a Reserve> + use<'a> {
+        let store = &self.0.store;
+        store
+            .table()
+            .take(store.only::<Table>().used.get() as usize)
     }
 
-    /// Each entry that is in use, with its index and its group.
-    fn ready(&self) -> impl Iterator<Item = (usize, u64, &'a Reserve)> + use<'a> {
-        let each = self.entries().iter().enumerate();
-        let each = each.map(|(index, entry)| (index, entry.ready.get(), entry));
-        each.filter(|(_, group, entry)| *group != 0 && entry.group.get() == *group)
+    /// Each entry that is in use, with its group.
+    fn ready(&self) -> impl Iterator<Item = (u64, &'a Reserve)> + use<'a> {
+        let each = self.entries().map(|entry| (entry.ready.get(), entry));
+        each.filter(|(group, entry)| *group != 0 && entry.group.get() == *group)
     }
 
     /// Whether any group has a reserve or asks for one, on any card.
     pub fn is_any(&self) -> bool {
-        self.entries().iter().any(|it| it.group.get() != 0)
+        self.entries().any(|it| it.group.get() != 0)
     }
 
     /// The group's reserve on the card; none if nobody has settled that.
     pub fn of(&self, group: u64, card: CardId) -> Option<u64> {
-        let own = self.ready().filter(|(_, id, _)| *id == group);
-        own.filter_map(|(.., it)| it.bytes[card.index()].get())
-            .max()
+        let own = self.ready().filter(|(id, _)| *id == group);
+        own.filter_map(|(_, it)| it.bytes[card.index()].get()).max()
     }
 
     /// The group must have an entry.
     pub fn set(&self, group: u64, card: CardId, bytes: u64) {
-        let own = self.ready().filter(|(_, id, _)| *id == group);
-        own.for_each(|(.., it)| it.bytes[card.index()].set(Some(bytes)));
+        let own = self.ready().filter(|(id, _)| *id == group);
+        own.for_each(|(_, it)| it.bytes[card.index()].set(Some(bytes)));
     }
 
     pub fn make_entry(&self, group: u64) -> Result<()> {
-        if self.ready().any(|(_, id, _)| id == group) {
+        if self.ready().any(|(id, _)| id == group) {
             return Ok(());
         }
         let store = &self.0.store;
-        for (index, entry) in store.annex.reserves.iter().enumerate() {
-            store.allocate(Part::Annex, Annex::reserve_bytes(index))?;
-            store.allocate(Part::Second, Second::limit_bytes(index))?;
-            store.annex.reserves_used.raise(index as u64 + 1);
-            self.path_or_forget(entry, entry.group.get());
+        for index in 0..MAX_RESERVES {
+            store.allocate(RESERVE_BLOCKS, index)?;
+            store.only::<Table>().used.raise(index as u64 + 1);
+            let entry: &Reserve = store.record(index);
+            self.path_or_free(entry, entry.group.get());
             if entry.group.compare_and_swap(0, group) {
                 entry.ready.set(0);
-                let limits = store.second.limits[index].as_flattened();
-                entry.bytes.iter().chain(limits).for_each(|it| it.set(None));
-                store.second.limits_of[index].set(group);
+                let figures = entry.bytes.iter().chain(entry.limits.as_flattened());
+                figures.for_each(|it| it.set(None));
                 entry.ready.set(group);
                 return Ok(());
             }
@@ -65,10 +103,29 @@ impl<'a> Reserves<'a> {
         Err(StoreError::TooManyReserves)
     }
 
-    /// The path of a member that is in `group`. With none, the entry is freed. The members are read
-    /// after the entry, because its maker was one before it made it.
-    fn path_or_forget(&self, entry: &Reserve, group: u64) -> Option<Path> {
-        let mut paths = self.0.members().iter().filter_map(|it| it.path());
+    /// Runs `settle` while the other members count `wanted` as promised to the group of `own`.
+    pub fn while_bidding<T>(
+        &self,
+        own: Member,
+        wanted: impl Iterator<Item = (CardId, u64)>,
+        settle: impl FnOnce() -> T,
+    ) -> T {
+        let bid: &Bid = own.record();
+        Word::set_each(&bid.bytes, &[]);
+        wanted.for_each(|(card, bytes)| bid.bytes[card.index()].set(bytes));
+        bid.is_open.set(1);
+        let settled = settle();
+        bid.is_open.set(0);
+        settled
+    }
+
+    /// The path of a member that is in `group`. If there is none, the group has ended, and its entry
+    /// is freed.
+    ///
+    /// `group` must have been read from the entry before this call. A process joins before it makes
+    /// an entry, so a list of members from sooner could lack the maker, and free a living reserve.
+    fn path_or_free(&self, entry: &Reserve, group: u64) -> Option<Path> {
+        let mut paths = self.0.members().iter().map(|it| it.path());
         let found = paths.find(|path| group != 0 && path.contains(&group));
         if found.is_none() {
             entry.group.compare_and_swap(group, 0);
@@ -76,27 +133,12 @@ impl<'a> Reserves<'a> {
         found
     }
 
-    /// The limit of each group along `path`, down to `group`, as the entry with this index has it.
-    fn limits(
-        &self,
-        (index, group): (usize, u64),
-        path: Path,
-        card: CardId,
-    ) -> impl Iterator<Item = (u64, &'a Maybe)> + use<'a> {
-        let second = &self.0.store.second;
-        let place = path.iter().position(|id| *id == group);
-        let depth = place.map_or(0, |it| it + 1);
-        let is_there = second.limits_of[index].get() == group;
-        let limits = path.into_iter().zip(&second.limits[index][card.index()]);
-        limits.take(if is_there { depth } else { 0 })
-    }
-
     /// Notes groups' limits beside the reserves that they bound. A process cannot read the ledger
     /// of a group that it is not in, and must still count that group's reserves up to its limit.
     pub fn note_limits(&self, card: CardId, limit_of: impl Fn(u64) -> Option<u64>) {
-        for (index, group, entry) in self.ready() {
-            let path = self.path_or_forget(entry, group).unwrap_or_default();
-            for (id, stored) in self.limits((index, group), path, card) {
+        for (group, entry) in self.ready() {
+            let path = self.path_or_free(entry, group).unwrap_or_default();
+            for (id, stored) in entry.limits(group, path, card) {
                 limit_of(id).inspect(|limit| stored.set(Some(*limit)));
             }
         }
@@ -105,36 +147,32 @@ impl<'a> Reserves<'a> {
     /// The card as `own` sees it: without its own bid, or the `claimed` bytes that it asks about.
     pub fn tree(&self, card: CardId, own: Option<Member>, claimed: u64, unseen: &Unseen) -> Tree {
         let mut tree = Tree::default();
-        // Bids are read before reserves, because a bid is dropped after its reserve is made.
+        // A bidder writes its reserve and then closes its bid. If we read the reserves first, it
+        // could do both in between, and we would see neither.
         for member in self.0.members().iter() {
-            let Some((path, annex)) = member.path().zip(member.slot.annex()) else {
-                continue;
-            };
-            let is_own = own.is_some_and(|own| own.slot.index == member.slot.index);
+            let is_own = own.is_some_and(|own| own.slot == member.slot);
             let claimed = if is_own { claimed } else { 0 };
             let late = unseen.of(member, card.index());
-            let held = member.holding(card.index()).held.get();
+            let held = member.holding(card.index()).held();
             let mut load = Load::plain(held.saturating_sub(claimed).saturating_add(late));
-            // A member with no second annex keeps no record here, so all that it holds counts.
-            if member.slot.second().is_some() {
-                let on_record = member.by_kind(card).sum().saturating_add(late);
-                load.used = load.held.min(on_record);
-            }
+            let on_record = member.by_kind(card).sum().saturating_add(late);
+            load.used = load.held.min(on_record);
+            let (path, bid) = (member.path(), member.record::<Bid>());
             tree.processes.push((path, load));
-            if annex.is_bidding.get() != 0 && !is_own {
-                let bid = tree.bids.entry(group_of(path)).or_default();
-                *bid = annex.wanted[card.index()].get().max(*bid);
+            if bid.is_open.get() != 0 && !is_own {
+                let highest = tree.bids.entry(group_of(path)).or_default();
+                *highest = bid.bytes[card.index()].get().max(*highest);
             }
         }
         tree.processes.sort_unstable();
-        for (index, group, entry) in self.ready() {
+        for (group, entry) in self.ready() {
             let mut paths = tree.processes.iter().map(|(path, _)| *path);
             let known = paths.find(|path| path.contains(&group));
-            let path = known.or_else(|| self.path_or_forget(entry, group));
+            let path = known.or_else(|| self.path_or_free(entry, group));
             if let (Some(path), Some(bytes @ 1..)) = (path, entry.bytes[card.index()].get()) {
                 let reserve = tree.reserves.entry(group).or_default();
                 *reserve = bytes.max(*reserve);
-                let limits = self.limits((index, group), path, card);
+                let limits = entry.limits(group, path, card);
                 tree.limits
                     .extend(limits.filter_map(|(id, it)| Some((id, it.get()?))));
             }

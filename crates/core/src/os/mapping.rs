@@ -21,6 +21,8 @@ pub unsafe trait Shareable: Sync + Sized {
 
 // SAFETY: it is an atomic.
 unsafe impl Shareable for AtomicU64 {}
+// SAFETY: each element is shareable.
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 
 /// A `T` in mapped memory.
 pub struct Mapping<T: Shareable>(NonNull<T>);

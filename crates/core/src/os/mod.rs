@@ -6,7 +6,8 @@ mod locks;
 mod mapping;
 
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -58,6 +59,10 @@ pub fn is_secure_exec() -> bool {
 /// The size past which a write to a file would kill the process with SIGXFSZ.
 pub fn file_size_limit() -> u64 {
     getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+pub(crate) fn make_private_folder(path: &Path) -> std::io::Result<()> {
+    std::fs::DirBuilder::new().mode(0o700).create(path)
 }
 
 /// Microseconds on the clock that all processes share.

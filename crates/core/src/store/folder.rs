@@ -4,10 +4,10 @@
 //! built under another name and renamed into place, which succeeds only where there is no folder
 //! or an empty one. So making, finding and removing a group never depends on a lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread::sleep;
@@ -16,14 +16,19 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
-use super::files::{self, Part, check_owner};
-use super::{Flaw, Result, Store, StoreError, deleted, key_of};
+use super::default_folder::{self, is_default_of};
+use super::file::{self, check_owner, close_if_abandoned};
+use super::open_files::{OpenLedger, is_ledger, open_ledgers};
+use super::{Flaw, Result, Store, StoreError, key_of};
 use crate::os;
 use crate::settings::{Budget, default_state_dir};
 use crate::units::check_group_name;
 
-/// The name of the root. No group's name starts with a dot.
-pub const ROOT: &str = ".root";
+/// The name of the root, which each format has its own of. No group's name starts with a dot.
+pub const ROOT: &str = ".root-2";
+/// An empty ledger that a root's members keep alive. It has this name in every format, so that two
+/// formats cannot each give a user the whole of one budget.
+pub const FENCE: &str = ".root";
 /// Begins the name of a nest.
 pub const NEST_PREFIX: &str = ".tree-";
 /// Marks a group that is still being made.
@@ -36,8 +41,13 @@ const TIDIED_BY_A_MAKER: usize = 16;
 const WAITS_FOR_THE_FIRST: u32 = 36;
 
 pub struct StateDir {
-    path: PathBuf,
-    /// See [`deleted::still_open`].
+    /// As the settings have it.
+    given: PathBuf,
+    is_default: bool,
+    /// The folder that the default stands for, once there is one.
+    default: OnceLock<PathBuf>,
+    /// The ledgers that were deleted under living members, each by its path within the folder, with
+    /// a path in /proc that still opens it.
     deleted: OnceLock<BTreeMap<PathBuf, PathBuf>>,
     /// See [`Self::wait_for_the_first`].
     lock: OnceLock<Option<Flock<File>>>,
@@ -46,22 +56,43 @@ pub struct StateDir {
 impl StateDir {
     /// Made anew for each look from outside, since files may be deleted at any time.
     pub fn new(path: &Path) -> Self {
-        let folder = Self {
-            path: path.into(),
+        let user = os::outer_user_id();
+        let is_default = is_default_of(user, path);
+        let mut folder = Self {
+            given: path.into(),
+            is_default,
+            default: OnceLock::new(),
             deleted: OnceLock::new(),
             lock: OnceLock::new(),
         };
+        if is_default {
+            folder.given = default_state_dir(user);
+            folder.default =
+                default_folder::find(&folder.given).map_or_else(<_>::default, <_>::from);
+        }
         folder.look_for_root();
         folder
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    pub fn is_default(&self) -> bool {
+        self.is_default
     }
 
-    /// Every member keeps the root alive. So if that is here, nothing was deleted under one.
+    /// Where the files really lie. That is settled once the folder has been [made](Self::make).
+    pub fn path(&self) -> &Path {
+        self.default.get().unwrap_or(&self.given)
+    }
+
+    /// False for a default folder that is yet to be made: whatever has its name is somebody else's.
+    fn may_hold_files(&self) -> bool {
+        !self.is_default || self.default.get().is_some()
+    }
+
+    /// Every member of any format keeps one of these two alive. So if both are here, nothing was
+    /// deleted under one.
     fn look_for_root(&self) {
-        if matches!(main_file_in(&self.path.join(ROOT)), Ok(Some(_))) {
+        let is_here = |name: &str| matches!(self.present_file(name), Ok(Some(_)));
+        if is_here(ROOT) && is_here(FENCE) {
             self.deleted.get_or_init(BTreeMap::new);
         }
     }
@@ -73,7 +104,7 @@ impl StateDir {
             if self.deleted.get().is_some() {
                 break;
             }
-            let folder = File::open(&self.path).ok()?;
+            let folder = File::open(self.path()).ok()?;
             match Flock::lock(folder, FlockArg::LockExclusiveNonblock) {
                 Err((_, Errno::EWOULDBLOCK)) => sleep(Duration::from_millis(1 << round.min(6))),
                 locked => return locked.ok().inspect(|_| self.look_for_root()),
@@ -83,51 +114,100 @@ impl StateDir {
         None
     }
 
+    /// The ledgers of this folder that the user's processes have open, each with its path within it.
+    fn open_ledgers(&self) -> Option<impl Iterator<Item = (PathBuf, OpenLedger)>> {
+        // The kernel names files without symlinks, and the folder itself may be gone.
+        let existing = self
+            .path()
+            .ancestors()
+            .skip(self.is_default.into())
+            .find(|it| it.exists())?;
+        let (real, missing) = (
+            existing.canonicalize().ok()?,
+            self.path().strip_prefix(existing).ok()?,
+        );
+        let (device, user) = (existing.metadata().ok()?.dev(), os::outer_user_id());
+        let within = move |open: OpenLedger| {
+            let folder = open.path.parent()?.parent()?;
+            let below = folder.strip_prefix(&real).ok()?;
+            let is_ours =
+                below == missing || is_default_of(user, &existing.join(below)) && self.is_default;
+            // Another container's folder may have the same path.
+            let is_ours = is_ours && open.link.metadata().ok()?.dev() == device;
+            let within = open.path.strip_prefix(folder).ok()?.to_owned();
+            is_ours.then_some((within, open))
+        };
+        Some(open_ledgers(|user| user == os::user_id()).filter_map(within))
+    }
+
     fn deleted(&self) -> &BTreeMap<PathBuf, PathBuf> {
-        self.deleted
-            .get_or_init(|| deleted::still_open(&self.path).unwrap_or_default())
+        self.deleted.get_or_init(|| {
+            let all = self.open_ledgers().into_iter().flatten();
+            let deleted = all.filter(|(_, open)| open.is_deleted);
+            deleted.map(|(within, open)| (within, open.link)).collect()
+        })
     }
 
     /// Makes the folder, for this user alone, unless it is there.
-    pub fn make(&self) -> Result<()> {
+    pub fn make(&self) -> Result<&Path> {
+        if !self.may_hold_files() {
+            let made = default_folder::make(&self.given)?;
+            self.default.get_or_init(|| made);
+        }
         let mut builder = DirBuilder::new();
-        match builder.recursive(true).mode(0o700).create(&self.path) {
+        match builder.recursive(true).mode(0o700).create(self.path()) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(StoreError::NotAFolder),
-            made => Ok(made?),
+            made => Ok(made.map(|()| self.path())?),
         }
     }
 
     /// A group's folder holds its file and nothing else, so a nested one lies beside its parent's.
     pub fn folder_of(&self, name: &str) -> PathBuf {
-        self.path.join(name.replace('/', "%"))
+        self.path().join(folder_name(name))
     }
 
-    /// Names the group in an error.
-    pub fn blame(&self, name: &str, error: StoreError) -> StoreError {
-        StoreError::InGroup(name.into(), self.path.clone(), error.into())
+    /// Names the group in an error, and the processes that keep it in an older format.
+    pub fn blame(&self, name: &str, mut error: StoreError) -> StoreError {
+        if let StoreError::OlderFormat(processes) = &mut error {
+            let all = self.open_ledgers().into_iter().flatten();
+            let inside = all.filter(|(within, _)| within.starts_with(folder_name(name)));
+            let pids: BTreeSet<u32> = inside.map(|(_, open)| open.pid).collect();
+            let named = |pid| {
+                let name = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+                Some((name.trim_end().into(), pid))
+            };
+            processes.extend(pids.into_iter().filter_map(named));
+        }
+        match name {
+            ROOT | FENCE => StoreError::InStateDir(self.path().into(), error.into()),
+            _ => StoreError::InGroup(name.into(), self.path().into(), error.into()),
+        }
     }
 
     /// Enters the group, making it with `budget` if nobody is in it, and says whether it did that.
     /// The group lives at least as long as the store. No other thread may fork meanwhile.
     pub fn join(&self, name: &str, budget: &Budget) -> Result<(Store, bool)> {
-        let attempt = || {
-            check_name(name)?;
-            self.make()?;
-            self.lock.get_or_init(|| self.wait_for_the_first());
-            // Each retry means that someone else made or removed the group just then.
-            for _ in 0..1000 {
-                let enter = |mut store: Store| Ok(store.enter(None)?.then_some(store));
-                let (entered, is_new) = match self.find(name)? {
-                    Some(store) => (unless_gone(enter(store))?, false),
-                    None => (self.create(name, budget)?, true),
-                };
-                if let Some(mut store) = entered {
-                    return store.make_annexes().map(|()| (store, is_new));
-                }
+        let joined = self.try_to_join(name, budget);
+        joined.map_err(|error| self.blame(name, error))
+    }
+
+    /// The same with an error that is yet to be [blamed](Self::blame), which can be slow.
+    pub(crate) fn try_to_join(&self, name: &str, budget: &Budget) -> Result<(Store, bool)> {
+        check_name(name)?;
+        self.make()?;
+        self.lock.get_or_init(|| self.wait_for_the_first());
+        // Each retry means that someone else made or removed the group just then.
+        for _ in 0..1000 {
+            let enter = |mut store: Store| Ok(store.enter(None)?.then_some(store));
+            let (entered, is_new) = match self.find(name)? {
+                Some(store) => (unless_gone(enter(store))?, false),
+                None => (self.create(name, budget)?, true),
+            };
+            if let Some(store) = entered {
+                return Ok((store, is_new));
             }
-            Err(StoreError::Contested)
-        };
-        attempt().map_err(|error| self.blame(name, error))
+        }
+        Err(StoreError::Contested)
     }
 
     /// A living group, to read or to change, with its dead members swept away.
@@ -136,6 +216,9 @@ impl StateDir {
     pub fn open(&self, name: &str) -> Result<Option<Store>> {
         let found = check_name(name).and_then(|()| self.find(name));
         let found = found.map_err(|error| self.blame(name, error))?;
+        if name == ROOT && found.is_none() {
+            let _ = self.find(FENCE);
+        }
         Ok(found.inspect(Store::sweep))
     }
 
@@ -143,7 +226,7 @@ impl StateDir {
     pub fn group_names(&self) -> Result<Vec<String>> {
         let mut names = self.names()?;
         // The folder may be a volume that holds other things too.
-        let holds_state = |name: &str| self.main_files(name).is_ok_and(|it| !it.is_empty());
+        let holds_state = |name: &str| self.files_of(name).is_ok_and(|it| !it.is_empty());
         names.retain(|name| check_group_name(name).is_ok() && holds_state(name));
         names.sort_by(|a, b| a.split('/').cmp(b.split('/')));
         names.dedup();
@@ -151,7 +234,8 @@ impl StateDir {
     }
 
     fn names(&self) -> Result<Vec<String>> {
-        let listed = unless_gone(fs::read_dir(&self.path).map(Some).map_err(Into::into))?;
+        let listed = self.may_hold_files().then(|| fs::read_dir(self.path()));
+        let listed = unless_gone(listed.transpose().map_err(Into::into))?;
         let listed = listed.into_iter().flatten().flatten().map(|it| it.path());
         let deleted = self.deleted().keys();
         let deleted = deleted.filter_map(|it| Some(it.parent()?.into()));
@@ -180,33 +264,46 @@ impl StateDir {
         }
     }
 
-    /// The one that is there, or else any that were deleted.
-    fn main_files(&self, name: &str) -> Result<Vec<PathBuf>> {
-        let folder = self.folder_of(name);
-        let is_it = |path: &&PathBuf| path.parent() == Some(&folder) && is_main_file(path);
-        let present = unless_gone(main_file_in(&folder).map_err(Into::into))?;
-        let deleted = || self.deleted().keys().filter(is_it).cloned().collect();
-        Ok(present.map_or_else(deleted, |it| vec![it]))
+    fn present_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let listed = self
+            .may_hold_files()
+            .then(|| fs::read_dir(self.folder_of(name)));
+        let listed = unless_gone(listed.transpose().map_err(Into::into))?;
+        let mut paths = listed.into_iter().flatten().flatten().map(|it| it.path());
+        Ok(paths.find(|path| is_ledger(path)))
+    }
+
+    /// The file that is there, or else any that were deleted, each with a path that opens it.
+    fn files_of(&self, name: &str) -> Result<Vec<(PathBuf, PathBuf)>> {
+        if let Some(path) = self.present_file(name)? {
+            return Ok(vec![(path.clone(), path)]);
+        }
+        let deleted = self.deleted().iter();
+        let own = deleted.filter(|(within, _)| within.starts_with(folder_name(name)));
+        Ok(own
+            .map(|(within, link)| (self.path().join(within), link.clone()))
+            .collect())
     }
 
     fn find(&self, name: &str) -> Result<Option<Store>> {
-        // Anyone can plant the default folder; one that the user chose may be a shared volume.
-        if self.path == default_state_dir(os::outer_user_id()) {
-            check_private(&self.path)?;
+        if self.may_hold_files() {
+            // A folder that the user chose may be a shared volume.
+            if self.is_default {
+                check_private(self.path())?;
+            }
+            check_private(&self.folder_of(name))?;
         }
-        check_private(&self.folder_of(name))?;
-        let load = |path: PathBuf| {
-            let open = |part: Part| {
-                let path = part.path(&path);
-                let in_proc = self.deleted.get().and_then(|it| it.get(&path));
-                files::open(in_proc.unwrap_or(&path), false)
-            };
-            let annexes = [Part::Annex, Part::Second].map(|part| open(part).ok());
-            let store = Store::load((name, &path), os::user_id(), open(Part::Main)?, annexes)?;
-            Ok((!store.close_if_abandoned()?).then_some(store))
+        let load = |(path, link): (PathBuf, PathBuf)| {
+            let file = file::open(&link, false)?;
+            match Store::load((name, &path), os::user_id(), file.try_clone()?) {
+                Ok(_) | Err(StoreError::OlderFormat(_)) if close_if_abandoned(&file, &path)? => {
+                    Ok(None)
+                }
+                loaded => loaded.map(Some),
+            }
         };
-        let mut paths = self.main_files(name)?.into_iter();
-        paths
+        let mut files = self.files_of(name)?.into_iter();
+        files
             .find_map(|it| unless_gone(load(it)).transpose())
             .transpose()
     }
@@ -215,10 +312,10 @@ impl StateDir {
     fn create(&self, name: &str, budget: &Budget) -> Result<Option<Store>> {
         self.tidy_some(TIDIED_BY_A_MAKER);
         let (unique, folder) = (os::unique_suffix(), self.folder_of(name));
-        let draft = self.path.join(format!("{DRAFT_PREFIX}{unique}"));
+        let draft = self.path().join(format!("{DRAFT_PREFIX}{unique}"));
         let file_name = format!("{unique}.ledger");
         let make = || {
-            DirBuilder::new().mode(0o700).create(&draft)?;
+            os::make_private_folder(&draft)?;
             let mut store = Store::create(name, draft.join(&file_name), budget)?;
             fs::rename(&draft, &folder)?;
             store.shared_mut()?.path = folder.join(&file_name);
@@ -227,7 +324,7 @@ impl StateDir {
         match make().inspect_err(|_| drop(fs::remove_dir_all(&draft))) {
             Err(StoreError::Io(error)) if error.kind() == ErrorKind::DirectoryNotEmpty => {
                 let mut entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-                match entries.all(|entry| is_main_file(&entry.path())) {
+                match entries.all(|entry| is_ledger(&entry.path())) {
                     true => Ok(None),
                     false => Err(StoreError::Untrusted(folder, Flaw::ForeignFiles)),
                 }
@@ -240,7 +337,7 @@ impl StateDir {
 fn check_name(name: &str) -> Result<()> {
     let plain = name.strip_prefix(NEST_PREFIX).unwrap_or(name);
     match check_group_name(plain) {
-        Err(error) if name != ROOT => Err(StoreError::Name(error)),
+        Err(error) if ![ROOT, FENCE].contains(&name) => Err(StoreError::Name(error)),
         _ => Ok(()),
     }
 }
@@ -263,11 +360,24 @@ fn check_private(folder: &Path) -> Result<()> {
     Err(StoreError::Untrusted(folder.into(), flaw))
 }
 
-fn is_main_file(path: &Path) -> bool {
-    path.extension().is_some_and(|it| it == "ledger")
+fn folder_name(group: &str) -> String {
+    group.replace('/', "%")
 }
 
-fn main_file_in(folder: &Path) -> io::Result<Option<PathBuf>> {
-    let mut paths = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    Ok(paths.find(|path| is_main_file(path)))
+/// The users who have a default folder, or a process that has outlived theirs. Only root sees all.
+pub fn users_with_default_state() -> BTreeSet<u32> {
+    let shared = default_state_dir(0).with_file_name("");
+    let owner = |entry: fs::DirEntry| {
+        let user = entry.metadata().ok().filter(fs::Metadata::is_dir)?.uid();
+        is_default_of(user, &entry.path()).then_some(user)
+    };
+    let entries = fs::read_dir(shared).into_iter().flatten().flatten();
+    let listed: BTreeSet<u32> = entries.filter_map(owner).collect();
+    let owner = |open: OpenLedger| {
+        let name = open.path.parent()?.parent()?.file_name()?;
+        let folder = default_state_dir(open.user).with_file_name(name);
+        is_default_of(open.user, &folder).then_some(open.user)
+    };
+    let unlisted = open_ledgers(|user| !listed.contains(&user)).filter_map(owner);
+    unlisted.chain(listed.iter().copied()).collect()
 }

@@ -1,17 +1,16 @@
 //! How a process that has changed user stays in its group: the `run` that started it opens the
 //! ledgers' files, and hands them over a socket. No file is ever opened to other users.
 //!
-//! The process sends the secret from its environment. It gets a JSON list of the ledgers, with four
-//! files for each: its three parts, and the main one again for the lock.
+//! The process sends the secret from its environment. It gets a JSON list of the ledgers, with two
+//! openings of each one's file: one to keep, and one for its lock.
 
-use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Part, Result, Store};
+use super::{Result, Store};
 use crate::os;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,7 +25,7 @@ pub struct Handover {
 impl Handover {
     pub fn open() -> io::Result<Self> {
         let (name, mut random) = (format!("vramcap-{}", os::unique_suffix()), [0; 16]);
-        File::open("/dev/urandom")?.read_exact(&mut random)?;
+        getrandom::fill(&mut random)?;
         Ok(Self {
             listener: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?,
             address: (name, format!("{:032x}", u128::from_le_bytes(random))),
@@ -49,11 +48,9 @@ impl Handover {
         }
         let (mut list, mut opened) = (Vec::new(), Vec::new());
         for store in stores {
-            let files = store.shared()?;
-            list.push((files.name(), files.path.to_string_lossy()));
-            for part in Part::ALL.into_iter().chain([Part::Main]) {
-                opened.push(files.reopen(part)?);
-            }
+            let file = store.shared()?;
+            list.push((&file.name, file.path.to_string_lossy()));
+            opened.extend([file.reopen()?, file.reopen()?]);
         }
         os::send_files(&caller, &serde_json::to_vec(&list)?, &opened)
     }
@@ -68,10 +65,10 @@ impl Handover {
         let list: Vec<(String, PathBuf)> = list.map_err(io::Error::from)?;
         let mut files = files.into_iter();
         let enter = |(name, path): &(String, PathBuf)| {
-            let main = files
+            let file = files
                 .next()
                 .ok_or(io::Error::from(ErrorKind::UnexpectedEof))?;
-            let mut store = Store::load((name, path), user, main, [files.next(), files.next()])?;
+            let mut store = Store::load((name, path), user, file)?;
             store.enter(files.next())?;
             Ok(store)
         };

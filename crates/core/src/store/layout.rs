@@ -1,205 +1,137 @@
-//! A ledger's main file, as it lies in memory and on disk. All zeroes is the empty state.
+//! Where each record lies in a ledger's file. What is in a record is known to its owner alone.
 //!
-//! Members of any release share it, so a change to this layout needs a new [`FORMAT_VERSION`].
+//! All zeroes is the empty state, and every area and block is larger than what it holds. So a field
+//! can be added at the end of a record, and an area at the end of a block, as long as 0 means "not
+//! known" there. Any other change needs a new [`FORMAT_VERSION`].
 
-use std::mem::offset_of;
 use std::ops::Range;
 
-use super::{Kinds, Maybe, Text, Word};
-use crate::os::Shareable;
-
 pub const MAGIC: u64 = u64::from_le_bytes(*b"vramcap\0");
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 pub const MAX_MEMBERS: usize = 1024;
 pub const MAX_CARDS: usize = 32;
-/// The holding after the cards' is of spilled bytes.
-pub const HOST: usize = MAX_CARDS;
-pub const TIMELINE_BUCKETS: usize = 2048;
-pub const HEALTH_SECONDS: usize = 4096;
-pub const PEAK_HOLDERS: usize = 16;
+pub const MAX_RESERVES: usize = 256;
 
-pub type BudgetText = Text<512>;
-pub type Label = Text<{ crate::units::Label::MAX_BYTES / 8 }>;
+const KIB: usize = 1024;
 
-#[repr(C)]
-pub struct State {
-    pub magic: Word,
-    pub version: Word,
-    /// Counts out tickets until the group is closed.
-    pub tickets: Word,
-    pub started_us: Word,
-    pub started_unix_ms: Word,
-    /// Nonzero once anyone has asked for a report.
-    pub reporting: Word,
-    /// How many processes have ever joined.
-    pub joined: Word,
-    /// No slot from this index on has ever been used.
-    pub slots_used: Word,
-    /// Selects one of `budgets`; the other is where the next change is written.
-    pub generation: Word,
-    pub founding_budget: BudgetText,
-    pub budgets: [BudgetText; 2],
-    pub totals: [Total; MAX_CARDS + 1],
-    pub cards: [Card; MAX_CARDS],
-    pub names: [Name; 512],
-    pub phases_begun: Word,
-    pub phases: [Phase; 256],
-    pub refusals: [Refusal; 256],
-    /// Unrecovered refusals in each recent second.
-    pub seconds: [Word; HEALTH_SECONDS],
-    // From here on, pages are allocated when their slot or card is first used.
-    pub slots: [Slot; MAX_MEMBERS],
-    pub histories: [History; MAX_CARDS],
+/// A part of the file that is repeated `count` times. Its pages are allocated when it is first used,
+/// and touching them sooner could raise SIGBUS.
+#[derive(Clone, Copy)]
+pub struct Block {
+    start: usize,
+    size: usize,
+    count: usize,
 }
 
-#[allow(unsafe_code)]
-// SAFETY: every field is made of `Word`s.
-unsafe impl Shareable for State {}
+pub const LEDGER_BLOCK: Block = Block {
+    start: 0,
+    size: 704 * KIB,
+    count: 1,
+};
+pub const CARD_BLOCKS: Block = LEDGER_BLOCK.followed_by(256 * KIB, MAX_CARDS);
+pub const MEMBER_BLOCKS: Block = CARD_BLOCKS.followed_by(12 * KIB, MAX_MEMBERS);
+pub const RESERVE_BLOCKS: Block = MEMBER_BLOCKS.followed_by(2 * KIB, MAX_RESERVES);
+pub const FILE_SIZE: usize = RESERVE_BLOCKS.end();
 
-impl State {
-    pub const HEADER: Range<usize> = 0..offset_of!(State, slots);
+// Once in a ledger. The owner of each is named on the right.
+pub const HEADER: Area = LEDGER_BLOCK.first(128); // store
+pub const SLOTS: Area = HEADER.then(9 * KIB); // store::slots
+pub const BUDGET: Area = SLOTS.then(13 * KIB); // store::budget
+pub const TOTALS: Area = BUDGET.then_table(64, MAX_CARDS + 1); // ledger::members
+pub const MEMBERS: Area = TOTALS.then(128); // ledger::members
+pub const CARDS: Area = MEMBERS.then_table(384, MAX_CARDS); // ledger::cards
+pub const NAMES: Area = CARDS.then_table(128, 512); // ledger::names
+pub const RESERVES: Area = NAMES.then(128); // ledger::reserves
+pub const HISTORY: Area = RESERVES.then(256); // history
+pub const MARKS: Area = HISTORY.then(64); // history::phases
+pub const PHASES: Area = MARKS.then_table(192, 256); // history::phases
+pub const REFUSALS: Area = PHASES.then_table(1920, 256); // history::refusals
+pub const SECONDS: Area = REFUSALS.then(32 * KIB); // history::refusals
+pub const STEPS_ASIDE: Area = SECONDS.then(8 * KIB); // group::queue
 
-    pub fn slot_bytes(index: usize) -> Range<usize> {
-        element::<Slot>(offset_of!(State, slots), index)
+// For each card.
+pub const METHODS: Area = CARD_BLOCKS.first(64); // history
+pub const LIMITS: Area = METHODS.then(KIB); // history::limits
+pub const PEAKS: Area = LIMITS.then(18 * KIB); // history::peak
+pub const TIMELINE: Area = PEAKS.then(196 * KIB); // history::timeline
+pub const REFUSAL_COUNTS: Area = TIMELINE.then(64); // history::refusals
+pub const READING: Area = REFUSAL_COUNTS.then(128); // group::queue
+
+// For each member. These are cleared when it takes its slot.
+pub const MEMBER: Area = MEMBER_BLOCKS.first(4 * KIB + 512); // ledger::members
+pub const BID: Area = MEMBER.then(384); // ledger::reserves
+pub const CONTRIBUTION: Area = BID.then(2 * KIB); // history::peak
+pub const ENTRY: Area = CONTRIBUTION.then(3 * KIB); // group::entry
+
+// For each reserve.
+pub const RESERVE: Area = RESERVE_BLOCKS.first(1536); // ledger::reserves
+
+impl Block {
+    const fn end(self) -> usize {
+        self.start + self.size * self.count
     }
 
-    pub fn history_bytes(card: usize) -> Range<usize> {
-        element::<History>(offset_of!(State, histories), card)
+    const fn followed_by(self, size: usize, count: usize) -> Self {
+        let start = self.end();
+        Self { start, size, count }
     }
-}
 
-pub(super) fn element<T>(array: usize, index: usize) -> Range<usize> {
-    let start = array + index * size_of::<T>();
-    start..start + size_of::<T>()
-}
+    const fn first(self, room: usize) -> Area {
+        self.area(self.start, room)
+    }
 
-/// A cache of the members' sum, on a cache line of its own.
-#[repr(C, align(64))]
-pub struct Total(pub Word);
+    const fn area(self, start: usize, room: usize) -> Area {
+        let (stride, count, end) = (self.size, self.count, start + room);
+        assert!(end <= self.start + self.size && start.is_multiple_of(8));
+        Area {
+            block: self,
+            start,
+            end,
+            room,
+            stride,
+            count,
+        }
+    }
 
-#[repr(C, align(64))]
-pub struct Card {
-    /// A hash of the UUID; 0 while the entry is free.
-    pub key: Word,
-    /// Written last: 0 until the entry is complete.
-    pub real_total: Word,
-    pub index: Word,
-    pub uuid: Text<6>,
-    pub name: Text<12>,
-    /// What others held at the first look.
-    pub others: Maybe,
-    /// The highest use, above the index of the entry in `History::peaks` that describes it.
-    pub peak: Word,
-    /// The highest use since a program last reset it.
-    pub recent_peak: Word,
-    pub peaks_begun: Word,
-    pub spilled_peak: Word,
-    pub refusals: Word,
-    pub largest_refused: Word,
-    /// One bit for each way in which a member has come by its overhead.
-    pub overhead_methods: Word,
-    _unused: Word,
-    /// What a context was last measured to cost.
-    pub context_cost: Maybe,
-}
-
-#[repr(C)]
-pub struct Name {
-    pub key: Word,
-    pub text: Text<15>,
-}
-
-#[repr(C)]
-pub struct Phase {
-    pub at_ms: Word,
-    pub pid: Word,
-    pub name: Word,
-}
-
-#[repr(C)]
-pub struct Refusal {
-    pub key: Word,
-    pub card: Word,
-    pub size: Word,
-    pub caller: Word,
-    pub refuser: Word,
-    pub code: Word,
-    pub count: Word,
-    pub recovered: Word,
-    pub first_ms: Word,
-    // The rest is the state at the latest refusal of the kind.
-    pub last_us: Word,
-    pub pid: Word,
-    pub process: Word,
-    pub phase: Word,
-    pub limit: Word,
-    pub total: Word,
-    pub used: Word,
-    pub real_free: Maybe,
-    pub kinds: Kinds,
-}
-
-/// What one member holds. Only that member writes it.
-#[repr(C, align(4096))]
-pub struct Slot {
-    /// The member's ticket, above a bit that is set once the slot is ready; 0 when it is free.
-    pub(super) owner: Word,
-    pub pid: Word,
-    pub name: Word,
-    pub holdings: [Holding; MAX_CARDS + 1],
-    /// A card and a library's name, and the bytes that it asked for there.
-    pub libraries: [[Word; 2]; 48],
-    /// Equals `owner` if the member wrote `label`, and has a slot in the first annex.
-    pub(super) has_annex: Word,
-    pub(super) label: Label,
-    /// Equals `owner` if the member has a slot in the second annex.
-    pub(super) has_second: Word,
-}
-
-#[repr(C)]
-pub struct Holding {
-    /// Everything charged, claims included. The truth that admission rests on.
-    pub held: Word,
-    /// The part of `held` that the driver has granted and not been asked to take back.
-    pub kinds: Kinds,
-    /// The part of `held` that the driver's free figure may not show yet.
-    pub arriving: Word,
-    pub spilled: Word,
-    _unused: Word,
-    pub contexts_starting: Word,
-}
-
-impl Holding {
-    pub(super) fn clear(&self) {
-        let words = [&self.held, &self.arriving, &self.spilled];
-        let words = words.into_iter().chain([&self.contexts_starting]);
-        Word::set_each(words.chain(&self.kinds.0), &[]);
+    /// The bytes of the block with this index.
+    pub fn bytes(self, index: usize) -> Range<usize> {
+        let start = self.start + index * self.size;
+        start..start + self.size
     }
 }
 
-#[repr(C, align(4096))]
-pub struct History {
-    pub peaks: [Peak; 8],
-    pub timeline: [Bucket; TIMELINE_BUCKETS],
+/// The place of `count` records of one type.
+#[derive(Clone, Copy)]
+pub struct Area {
+    block: Block,
+    start: usize,
+    /// Where the next area of the block begins.
+    end: usize,
+    /// The most that one record can take.
+    pub(super) room: usize,
+    stride: usize,
+    pub count: usize,
 }
 
-#[repr(C)]
-pub struct Peak {
-    pub at_ms: Word,
-    pub kinds: Kinds,
-    /// Bytes, pid and name, largest first.
-    pub processes: [[Word; 3]; PEAK_HOLDERS],
-    /// Bytes and name, largest first.
-    pub libraries: [[Word; 2]; PEAK_HOLDERS],
-}
+impl Area {
+    /// One record in each block.
+    const fn then(self, room: usize) -> Self {
+        self.block.area(self.end, room)
+    }
 
-#[repr(C)]
-pub struct Bucket {
-    /// Unknown if nothing happened in this stretch.
-    pub highest: Maybe,
-    /// Unknown if use was not followed.
-    pub latest: Maybe,
-    pub kinds: Kinds,
-}
+    /// Several records side by side, in a block that is not repeated.
+    const fn then_table(self, room: usize, count: usize) -> Self {
+        assert!(self.block.count == 1);
+        Self {
+            room,
+            stride: room,
+            count,
+            ..self.then(room * count)
+        }
+    }
 
-const _: () = assert!(size_of::<Slot>() == 4096);
+    pub(super) fn offset(self, index: usize) -> usize {
+        assert!(index < self.count);
+        self.start + index * self.stride
+    }
+}

@@ -1,33 +1,33 @@
-//! How a ledger is stored: its layouts, its files, and who is alive in it. Only this part knows
-//! offsets, or what an older release leaves out.
+//! How a ledger is stored: its file, where its records lie, and who is alive in it.
 
-pub mod annex;
-mod deleted;
-mod files;
+mod budget;
+mod default_folder;
+mod file;
 mod folder;
 mod handover;
 pub mod layout;
 mod notice;
+mod open_files;
+mod record;
 mod slots;
 mod word;
 
 use std::io;
-use std::ops::Range;
 use std::path::PathBuf;
 
-use annex::{Annex, Second};
-use files::Files;
-pub(crate) use files::Part;
-pub use folder::{NEST_PREFIX, ROOT, StateDir};
+pub use budget::StoredBudget;
+use file::{LedgerFile, Preamble};
+pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, users_with_default_state};
 pub use handover::Handover;
-use layout::{BudgetText, FORMAT_VERSION, MAGIC, MAX_CARDS, MAX_MEMBERS, State};
+use layout::{Block, FORMAT_VERSION, MAX_CARDS, MAX_MEMBERS, MAX_RESERVES};
 pub(crate) use notice::Notice;
-pub(crate) use slots::{Seat, Slot};
-pub(crate) use word::{Kinds, Maybe, Text, Word, key_of};
+pub(crate) use record::{Record, record};
+pub(crate) use slots::Seat;
+pub(crate) use word::{Kinds, LabelText, Maybe, Text, Word, key_of};
 
 use crate::os::{self, Mapping};
 use crate::settings::Budget;
-use crate::units::{Human, Identity, ValueError, uuid_digits};
+use crate::units::{Human, Identity, ValueError, printable, uuid_digits};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -37,6 +37,13 @@ pub enum StoreError {
     Name(ValueError),
     #[error("{0:?} {1}; choose another group or state_dir ({remedy})", remedy = .1.remedy())]
     Untrusted(PathBuf, Flaw),
+    /// With the names and PIDs of those of its processes that can be seen.
+    #[error(
+        "processes of an older vramcap are in it, and cannot share a budget with this version; \
+         restart them under this version{}",
+        listed(.0)
+    )]
+    OlderFormat(Vec<(String, u32)>),
     #[error("its settings are damaged: {0}")]
     Damaged(ValueError),
     #[error("that is not a folder")]
@@ -47,7 +54,7 @@ pub enum StoreError {
     TooManyMembers,
     #[error("a group holds at most {MAX_CARDS} devices")]
     TooManyCards,
-    #[error("a user can have at most {most} reserves at once", most = annex::MAX_RESERVES)]
+    #[error("a user can have at most {MAX_RESERVES} reserves at once")]
     TooManyReserves,
     #[error("the settings name too many devices")]
     BudgetTooLong,
@@ -57,9 +64,25 @@ pub enum StoreError {
     Contested,
     #[error("group {0:?} in state_dir {1:?}: {2}")]
     InGroup(String, PathBuf, Box<StoreError>),
+    #[error("state_dir {0:?}: {1}")]
+    InStateDir(PathBuf, Box<StoreError>),
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
+
+fn listed(processes: &[(String, u32)]) -> String {
+    const MOST: usize = 8;
+    let each = processes.iter().take(MOST);
+    let mut each: Vec<_> = each
+        .map(|(name, pid)| format!("{} (pid {pid})", printable(name)))
+        .collect();
+    match processes.len() {
+        0 => return String::new(),
+        count if count > MOST => each.push(format!("and {} more", count - MOST)),
+        _ => {}
+    }
+    format!(": {}", each.join(", "))
+}
 
 /// Why stored state is not trusted.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -93,57 +116,64 @@ impl Flaw {
     }
 }
 
-/// One ledger's memory. An annex that an older release did not make is private and empty.
+record! {
+    struct Header in HEADER {
+        preamble: Preamble,
+        started_us: Word,
+        started_unix_ms: Word,
+    }
+}
+
+/// One ledger's memory.
 pub struct Store {
-    pub(crate) state: Mapping<State>,
-    pub(crate) annex: Mapping<Annex>,
-    pub(crate) second: Mapping<Second>,
+    memory: Mapping<record::Memory>,
     /// Tells the ledger from all others, an earlier one of its name too.
     pub(crate) id: u64,
     /// None for a ledger that one process keeps to itself.
-    files: Option<Box<Files>>,
+    file: Option<Box<LedgerFile>>,
 }
 
 impl Store {
     /// A ledger for this process alone.
     pub fn private(budget: &Budget) -> Result<Self> {
         let store = Self {
-            state: Mapping::private()?,
-            annex: Mapping::private()?,
-            second: Mapping::private()?,
+            memory: Mapping::private()?,
             id: key_of(os::unique_suffix().bytes()),
-            files: None,
+            file: None,
         };
         store.initialise(budget).map(|()| store)
     }
 
     fn initialise(&self, budget: &Budget) -> Result<()> {
-        let text = budget_text(budget)?;
-        self.state.founding_budget.set(&text);
-        self.state.budgets[0].set(&text);
-        self.state.started_us.set(os::now_us());
-        self.state.started_unix_ms.set(os::unix_ms());
-        self.state.version.set(FORMAT_VERSION);
-        self.state.magic.set(MAGIC);
-        Ok(())
+        let header: &Header = self.only();
+        header.started_us.set(os::now_us());
+        header.started_unix_ms.set(os::unix_ms());
+        StoredBudget::of(self).found(budget)
+    }
+
+    fn preamble(&self) -> &Preamble {
+        &self.only::<Header>().preamble
+    }
+
+    pub(crate) fn started_unix_ms(&self) -> u64 {
+        self.only::<Header>().started_unix_ms.get()
+    }
+
+    pub(crate) fn elapsed_us(&self) -> u64 {
+        os::now_us().saturating_sub(self.only::<Header>().started_us.get())
     }
 
     /// The group's name; none for a private ledger.
     pub fn name(&self) -> Option<&str> {
-        self.files.as_deref().map(Files::name)
+        Some(&self.file.as_ref()?.name)
     }
 
-    /// Backs some bytes of a file before their first use.
-    pub(crate) fn allocate(&self, part: Part, bytes: Range<usize>) -> io::Result<()> {
+    /// Backs one block with pages, before its first use.
+    pub(crate) fn allocate(&self, blocks: Block, index: usize) -> io::Result<()> {
         // Where the file is out of reach, its pages are taken as they are touched.
-        let allocate = |files: &Files| files.with(part, |file| os::allocate(file, bytes));
-        self.files.as_deref().and_then(allocate).unwrap_or(Ok(()))
+        let allocate = |file: &LedgerFile| file.with(|it| os::allocate(it, blocks.bytes(index)));
+        self.file.as_deref().and_then(allocate).unwrap_or(Ok(()))
     }
-}
-
-pub(crate) fn budget_text(budget: &Budget) -> Result<String> {
-    let text = Some(budget.to_string()).filter(|text| text.len() <= BudgetText::CAPACITY);
-    text.ok_or(StoreError::BudgetTooLong)
 }
 
 pub(crate) fn card_key(card: &Identity) -> u64 {

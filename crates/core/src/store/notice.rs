@@ -11,16 +11,11 @@ use std::path::{Path, PathBuf};
 
 use super::layout::{MAX_CARDS, MAX_MEMBERS};
 use super::{Word, card_key};
-use crate::os::{self, HeldByte, Mapping, Shareable};
+use crate::os::{self, HeldByte, Mapping};
 use crate::units::Identity;
 
 /// Each card's key, and the bytes held there. A change to this needs a folder of a new name.
-#[repr(C)]
-struct Uses([[Word; 2]; MAX_CARDS]);
-
-#[allow(unsafe_code)]
-// SAFETY: it is made of `Word`s.
-unsafe impl Shareable for Uses {}
+type Uses = [[Word; 2]; MAX_CARDS];
 
 pub struct Notice {
     uses: Mapping<Uses>,
@@ -76,7 +71,7 @@ impl Notice {
 
     /// `index` tells the process's cards apart.
     pub(crate) fn shift(&self, index: usize, card_key: u64, by: i64) {
-        let [key, bytes] = &self.uses.0[index];
+        let [key, bytes] = &self.uses[index];
         key.set(card_key);
         bytes.shift(by);
     }

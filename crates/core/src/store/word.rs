@@ -1,14 +1,20 @@
-//! The values that stored layouts are made of. Each is atomic, because any member may stop or die
+//! The values that records are made of. Each is atomic, because any member may stop or die
 //! between two instructions.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::record;
+use crate::os::Shareable;
 use crate::units::{ByKind, Kind};
 
 /// One value in shared memory. What is stored before it is visible to whoever reads it.
 #[repr(transparent)]
 pub struct Word(pub AtomicU64);
+
+#[allow(unsafe_code)]
+// SAFETY: it is an atomic.
+unsafe impl Shareable for Word {}
 
 impl Word {
     pub fn get(&self) -> u64 {
@@ -50,42 +56,62 @@ impl Word {
     }
 }
 
-/// A figure that may be unknown. It is stored as one more than itself.
-#[repr(transparent)]
-pub struct Maybe(Word);
+record! {
+    /// A figure that may be unknown. It is stored as one more than itself.
+    pub struct Maybe {
+        word: Word,
+    }
+}
 
 impl Maybe {
     pub fn get(&self) -> Option<u64> {
-        self.0.get().checked_sub(1)
+        self.word.get().checked_sub(1)
     }
 
     pub fn set(&self, figure: Option<u64>) {
-        self.0.set(figure.map_or(0, |it| it.saturating_add(1)));
+        self.word.set(figure.map_or(0, |it| it.saturating_add(1)));
     }
 
     /// Whether `figure` is a new highest.
     pub fn raise(&self, figure: u64) -> bool {
-        self.0.raise(figure.saturating_add(1))
+        self.word.raise(figure.saturating_add(1))
     }
 }
 
-/// Bytes of each kind.
-#[repr(transparent)]
-pub struct Kinds(pub [Word; Kind::ALL.len()]);
+/// More than there are, so that a new kind of memory does not move what follows.
+const ROOM_FOR_KINDS: usize = 10;
+const _: () = assert!(Kind::ALL.len() <= ROOM_FOR_KINDS);
+
+record! {
+    /// Bytes of each kind.
+    pub struct Kinds {
+        words: [Word; ROOM_FOR_KINDS],
+    }
+}
 
 impl Kinds {
     pub fn get(&self) -> ByKind {
-        ByKind(self.0.each_ref().map(Word::get))
+        ByKind(std::array::from_fn(|kind| self.words[kind].get()))
     }
 
     pub fn set(&self, bytes: ByKind) {
-        Word::set_each(&self.0, &bytes.0);
+        Word::set_each(&self.words, &bytes.0);
+    }
+
+    pub fn shift(&self, kind: Kind, by: i64) {
+        self.words[kind as usize].shift(by);
     }
 }
+
+pub type LabelText = Text<{ crate::units::Label::MAX_BYTES / 8 }>;
 
 /// Text of up to `8 * WORDS` bytes, ended by a NUL where it is shorter.
 #[repr(C)]
 pub struct Text<const WORDS: usize>([Word; WORDS]);
+
+#[allow(unsafe_code)]
+// SAFETY: it is made of `Word`s.
+unsafe impl<const WORDS: usize> Shareable for Text<WORDS> {}
 
 impl<const WORDS: usize> Text<WORDS> {
     pub const CAPACITY: usize = 8 * WORDS;

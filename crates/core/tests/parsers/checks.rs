@@ -5,14 +5,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use vramcap_core::account::{Account, Membership};
 use vramcap_core::history::{History, Peaks, Refusal, Refusals};
 use vramcap_core::ledger::{Ceilings, Chain, Link, Role};
 use vramcap_core::settings::{Budget, Key, Settings};
-use vramcap_core::store::annex::Second;
-use vramcap_core::store::layout::State;
+use vramcap_core::store::layout::{CARD_BLOCKS, LEDGER_BLOCK, MEMBER_BLOCKS};
 use vramcap_core::store::{self, StateDir, Store};
 use vramcap_core::units::{GIB, Grammar, Identity, Kind, Label, MIB, PerDevice, Size};
 use vramcap_report::{Refuser, Report};
@@ -114,12 +113,16 @@ fn work((store, _): (Store, bool)) -> store::Result<Membership> {
         }
     }
     host.force(MIB).commit(Kind::Plain, name);
+    let in_force = member
+        .chain()
+        .in_force(&member.chain().budgets()?, &[], &card(0));
     account.record_refusal(&Refusal {
         cards: 1,
         granted: 0,
         kind: Some(Kind::Plain),
         can_spill: true,
         budget: None,
+        weighing: account.weigh(&in_force, 0, Some(GIB)),
         size: 4 * GIB,
         caller: name,
         phase: Some("load".into()),
@@ -140,46 +143,29 @@ fn busy_group(state_dir: &Path) -> Membership {
     work(StateDir::new(state_dir).join("group", &budget).unwrap()).unwrap()
 }
 
-/// Damages a living group's file and its annexes, then reads the group and works in it.
+/// Damages a living group's file, then reads the group and works in it.
 ///
 /// Every ten bytes of `input` choose a word that is in use, or the next one, and its new value.
 pub fn group_state(input: &[u8]) -> bool {
     let folder = tempfile::tempdir().unwrap();
     let _founder = busy_group(folder.path());
-    let open = |path| {
-        OpenOptions::new()
-            .read(true)
-            .write(true)
-            .open(path)
-            .unwrap()
-    };
-    let files_in = |folder: PathBuf| {
-        fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .map(|it| it.unwrap().path())
-    };
-    let all = || files_in(folder.path().into()).flat_map(files_in);
-    let file = open(files_in(folder.path().join("group")).next().unwrap());
-    let [annex, second] =
-        ["annex-1", "annex-2"].map(|name| open(all().find(|path| path.ends_with(name)).unwrap()));
-    let whole = |file: &fs::File| 0..file.metadata().unwrap().len() as usize;
+    let found = fs::read_dir(folder.path().join("group")).unwrap().next();
+    let path = found.unwrap().unwrap().path();
+    let file = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(path)
+        .unwrap();
     let mut offsets = Vec::new();
-    for (file, part) in [
-        (&file, 0..State::slot_bytes(0).end),
-        (&file, State::history_bytes(0)),
-        (&annex, whole(&annex)),
-        (&second, Second::slot_bytes(0)),
-    ] {
+    for part in [LEDGER_BLOCK, CARD_BLOCKS, MEMBER_BLOCKS].map(|it| it.bytes(0)) {
         let mut bytes = vec![0; part.len()];
         file.read_exact_at(&mut bytes, part.start as u64).unwrap();
         let words = part.step_by(8).zip(bytes.as_chunks().0);
         let in_use = words.filter(|(offset, word)| *offset < 128 || **word != [0; 8]);
-        offsets.extend(in_use.flat_map(|(offset, _)| [(file, offset), (file, offset + 8)]));
+        offsets.extend(in_use.flat_map(|(offset, _)| [offset, offset + 8]));
     }
     for [low, high, value @ ..] in input.as_chunks::<10>().0 {
-        let (file, offset) =
-            offsets[usize::from(u16::from_le_bytes([*low, *high])) % offsets.len()];
+        let offset = offsets[usize::from(u16::from_le_bytes([*low, *high])) % offsets.len()];
         file.write_all_at(value, offset as u64).unwrap();
     }
 

@@ -3,12 +3,19 @@
 use super::Refusals;
 use crate::history::History;
 use crate::ledger::protocol::Counter;
-use crate::store::layout::HEALTH_SECONDS;
+use crate::store::{Word, record};
 
+const HEALTH_SECONDS: usize = 4096;
 /// A refusal is recovered if the same process gets at least that size within this time.
 pub const RECOVERY_US: u64 = 1_000_000;
 /// How far back health can look.
 pub const LONGEST_WINDOW_S: u64 = HEALTH_SECONDS as u64 - 1;
+
+record! {
+    struct Seconds in SECONDS {
+        tallies: [Word; HEALTH_SECONDS],
+    }
+}
 
 /// The refusals of one second that still stand, in one word.
 struct Tally {
@@ -36,7 +43,7 @@ impl Tally {
 
 impl Refusals<'_> {
     fn change_tally(self, second: u64, change: impl Fn(&mut Tally)) {
-        let word = &self.0.store.state.seconds[second as usize % HEALTH_SECONDS];
+        let word = &self.0.store.only::<Seconds>().tallies[second as usize % HEALTH_SECONDS];
         word.0.change(|word| {
             let mut tally = Tally::unpack(word);
             change(&mut tally);
@@ -66,7 +73,10 @@ impl Refusals<'_> {
     ///
     /// Refusals that may yet be recovered count only beside one that no longer can.
     pub fn unrecovered_seconds(self, window_s: u64) -> usize {
-        let (now_ms, words) = (History(self.0).elapsed_ms(), &self.0.store.state.seconds);
+        let (now_ms, words) = (
+            History(self.0).elapsed_ms(),
+            &self.0.store.only::<Seconds>().tallies,
+        );
         let tallies = words.iter().map(|word| Tally::unpack(word.get()));
         let ages_ms: Vec<u64> = tallies
             .filter(|it| it.count > 0)

@@ -18,7 +18,6 @@ use std::{fs, io};
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::{Uid, User};
 use vramcap_core::os;
-use vramcap_core::settings::default_state_dir;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const MOST_OUTPUT: usize = 16 << 20;
@@ -34,15 +33,11 @@ pub fn require_root(flag: &str) -> Result<()> {
     Ok(())
 }
 
-/// Those who have state in `state_dir`, or else in their default folders.
-pub fn with_state(state_dir: Option<&Path>) -> BTreeSet<u32> {
-    let default = default_state_dir(0);
-    let folder = state_dir.or(default.parent()).unwrap_or(&default);
-    let owner = |entry: fs::DirEntry| {
-        let user = entry.metadata().ok().filter(fs::Metadata::is_dir)?.uid();
-        (state_dir.is_some() || entry.path() == default_state_dir(user)).then_some(user)
-    };
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// Those who have a folder in `state_dir`.
+pub fn with_state_in(state_dir: &Path) -> BTreeSet<u32> {
+    let owner =
+        |entry: fs::DirEntry| Some(entry.metadata().ok().filter(fs::Metadata::is_dir)?.uid());
+    let entries = fs::read_dir(state_dir).into_iter().flatten().flatten();
     entries.filter_map(owner).collect()
 }
 
