@@ -2,6 +2,7 @@
 
 import pytest
 from support import GIB, MIB, OUT_OF_MEMORY
+from support.machine import PRELOAD, Machine
 from support.program import OUT
 
 
@@ -64,6 +65,35 @@ def test_misspelt_names_are_refused_with_the_nearest(bench):
     assert refused.returncode == 125 and "VRAMCAP_LIMIT" in refused.stderr
     write_config(bench, 'hedroom = "1GiB"')
     assert '"headroom"' in bench.vramcap("run", "--", "true").stderr
+
+
+OUT_OF_REACH = {
+    "link to nothing": ("ln -s /gone vramcap/config.toml", "symlink to nothing"),
+    "folder linked to nothing": ("rmdir vramcap; ln -s /gone vramcap", "symlink to nothing"),
+    "loop": ("ln -s config.toml vramcap/config.toml", "Too many levels"),
+    "closed file": ("install -m 0 /dev/null vramcap/config.toml", "Permission denied"),
+    "closed folder": ("touch vramcap/config.toml; chmod 0 vramcap", "Permission denied"),
+    "folder for file": ("mkdir vramcap/config.toml", "Is a directory"),
+    "file for folder": ("rmdir vramcap; touch vramcap", "Not a directory"),
+}
+
+
+def test_a_settings_file_that_is_out_of_reach_fails_closed(bench):
+    machine = Machine(bench)
+    for folder, owner in ("/home/bob/.config", "bob"), ("/etc", None):
+        for name, (script, cause) in OUT_OF_REACH.items():
+            machine.shell(f"mkdir -p {folder}/vramcap; cd {folder}; {script}", owner, check=True)
+            for command in "vramcap run -- ask", f"LD_PRELOAD={PRELOAD} ask":
+                done = machine.shell(f"echo 2 | {command}", "bob")
+                assert done.returncode != 0 and not done.stdout.startswith("1"), (folder, name)
+                assert f"{folder}/vramcap/config.toml" in done.stderr and cause in done.stderr
+            machine.shell(f"rm -r {folder}/vramcap", check=True)
+
+
+@pytest.mark.parametrize("home", ["/home/alice", "/nonexistent", "/dev/null"])
+def test_a_home_that_is_not_the_users_holds_no_settings(bench, home):
+    command = f"echo 2 | HOME={home} VRAMCAP_LIMIT=1GiB LD_PRELOAD={PRELOAD} ask"
+    assert Machine(bench).shell(command, "bob").stdout == "1 1024\n"
 
 
 def test_an_oversized_config_is_refused(bench):

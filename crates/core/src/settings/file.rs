@@ -1,12 +1,14 @@
 //! Reads a config file into keys and their text, however an editor saved it.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
 use super::Key;
+use crate::os;
 use crate::units::{MIB, Selector, ValueError, abridged};
 
 pub const SYSTEM_FILE: &str = "/etc/vramcap/config.toml";
@@ -17,9 +19,11 @@ const MAX_DEVICE_TABLES: usize = 256;
 pub enum FileError {
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    #[error("{0:?} is a symlink to nothing")]
+    Dangling(PathBuf),
     #[error("it is larger than 1 MiB")]
     TooLarge,
-    #[error("it is neither UTF-8 nor UTF-16 text")]
+    #[error("it is neither UTF-8 text, nor UTF-16 with a byte-order mark; save it as UTF-8")]
     NotText,
     #[error("line {0} ({1}): {2}")]
     Syntax(usize, String, String),
@@ -77,36 +81,58 @@ pub(super) fn take_groups(table: &mut Table) -> Table {
         .unwrap_or_default()
 }
 
+/// Whether `path`, which is `vramcap/config.toml` in one of the usual places, is sure to hold no
+/// settings. In doubt it is read, so that a file which is out of reach is an error, and not no cap.
+pub(super) fn is_absent(path: &Path) -> bool {
+    let Err(error) = path.symlink_metadata() else {
+        return false;
+    };
+    let Some(nearest) = nearest_existing(path) else {
+        return true;
+    };
+    let is_above_ours = Some(nearest) != path.parent();
+    match (nearest.metadata(), error.kind()) {
+        (Ok(_), ErrorKind::NotFound) => true,
+        (Ok(_), ErrorKind::NotADirectory) => is_above_ours,
+        // A process that has changed user often keeps the other's `HOME`.
+        (Ok(found), ErrorKind::PermissionDenied) => is_above_ours && found.uid() != os::user_id(),
+        _ => false,
+    }
+}
+
+/// The path itself or the closest folder above it that is there, if only as a symlink.
+fn nearest_existing(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|it| it.symlink_metadata().is_ok())
+}
+
 /// Empty if the machine has no such file.
 pub(super) fn read_system() -> Result<Table, FileError> {
-    match Path::new(SYSTEM_FILE).try_exists() {
-        Ok(false) => Ok(Table::new()),
-        _ => read_table(SYSTEM_FILE.as_ref()),
+    match is_absent(SYSTEM_FILE.as_ref()) {
+        true => Ok(Table::new()),
+        false => read_table(SYSTEM_FILE.as_ref()),
     }
 }
 
 fn read_table(path: &Path) -> Result<Table, FileError> {
+    let file = File::open(path).map_err(|error| match nearest_existing(path) {
+        Some(link) if error.kind() == ErrorKind::NotFound && !link.exists() => {
+            FileError::Dangling(link.into())
+        }
+        _ => error.into(),
+    })?;
     let mut bytes = Vec::new();
-    File::open(path)?.take(MIB + 1).read_to_end(&mut bytes)?;
+    file.take(MIB + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MIB {
         return Err(FileError::TooLarge);
     }
     parse(&decode(&bytes).ok_or(FileError::NotText)?)
 }
 
+/// A byte-order mark, if there is one, says which encoding it is.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).ok()?,
-    };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.trim_start_matches('\u{feff}');
-    Some(text.replace("\r\n", "\n").replace('\r', "\n"))
+    (!is_malformed && !text.contains('\0')).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn parse(text: &str) -> Result<Table, FileError> {
@@ -187,7 +213,7 @@ mod tests {
         let text = "\u{feff}limit = \"8GiB\"\r\n[device.1]\r\nlimit = \"4GiB\"\r\n";
         let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [text.as_bytes(), &little, &little[2..], &big] {
+        for bytes in [text.as_bytes(), &little, &big] {
             let settings = parse(&decode(bytes).unwrap())
                 .and_then(settings_in)
                 .unwrap();
@@ -196,6 +222,12 @@ mod tests {
                 [(Key::Limit, "8GiB".into()), (Key::Limit, "1=4GiB".into())]
             );
         }
+    }
+
+    #[test]
+    fn other_encodings_are_not_guessed_at() {
+        assert_eq!(decode(b"l\0i\0m\0"), None);
+        assert_eq!(decode(b"label = \"caf\xe9\""), None);
     }
 
     #[test]

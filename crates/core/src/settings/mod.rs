@@ -176,7 +176,7 @@ impl Settings {
             let own = user_dir.map(|folder| folder.join("vramcap/config.toml"));
             own.into_iter()
                 .chain([SYSTEM_FILE.into()])
-                .find(|path| path.exists())
+                .find(|path| !file::is_absent(path))
         });
         let (path, mut groups) = (settings.config.clone(), None);
         if let Some(path) = &path {
