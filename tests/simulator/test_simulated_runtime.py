@@ -5,9 +5,9 @@ import re
 import subprocess
 
 import pytest
-from support import GIB, VRAMCAP
+from support import DEPS, GIB, ROOT, VRAMCAP
 from support.clients import FIXTURES, under_run
-from support.compile import compile_program, cuda_headers
+from support.compile import compile_program
 from support.runtimes import linked_to, real_runtime
 
 PER_THREAD = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
@@ -106,15 +106,45 @@ def test_a_driver_function_that_is_not_simulated_says_so_once(bench):
     assert program.stderr() == f"vramcap-sim: cuTexObjectDestroy {NOT_SIMULATED}\n"
 
 
-@both_runtimes
-@pytest.mark.parametrize("flags", [[], [PER_THREAD]], ids=["legacy", "thread"])
-def test_every_function_of_the_header_is_exported_at_nvidias_version(bench, major, flags):
-    def functions(library):
-        listed = subprocess.check_output(["nm", "-D", library], text=True)
-        return set(re.findall(rf" T (\w+)@@libcudart\.so\.{major}$", listed, re.MULTILINE))
+def functions(library, soname):
+    listed = subprocess.check_output(["nm", "-D", library], text=True)
+    return set(re.findall(rf" T (\w+)@@{re.escape(soname)}$", listed, re.MULTILINE))
 
-    command = ["cc", "-E", "-xc", "-", *flags, *cuda_headers(major)]
-    header = subprocess.check_output(command, input="#include <cuda_runtime_api.h>", text=True)
-    declared = set(re.findall(r"\w+", header)) & functions(real_runtime(major))
-    [front] = (path for path in bench.runtime_libraries.split(":") if f"cudart-{major}" in path)
-    assert len(declared) > 250 and declared - functions(front) == set()
+
+def front(bench, library, major):
+    paths = bench.runtime_libraries.split(":")
+    return next(path for path in paths if path.endswith(f"{library}-{major}.so"))
+
+
+@both_runtimes
+@pytest.mark.parametrize(
+    "library, wheels, sample",
+    [
+        ("cudart", "cuda", "cudaMemcpyAsync_ptsz"),
+        pytest.param("cublas", "cublas", "cublasHgemm", marks=pytest.mark.clients),
+        pytest.param("cublasLt", "cublas", "cublasLtMatmul", marks=pytest.mark.clients),
+    ],
+)
+def test_every_function_of_nvidias_headers_is_exported(bench, major, library, wheels, sample):
+    """The headers are read as text, as some declare a function only for C++, or behind a macro."""
+    folder, soname = DEPS / f"{wheels}-{major}", f"lib{library}.so.{major}"
+    headers = "".join(path.read_text(errors="replace") for path in folder.rglob("*.h"))
+    words = set(re.findall(r"\w+", headers))
+    [real] = folder.glob(f"nvidia/*/lib/{soname}")
+    public = {it for it in functions(real, soname) if re.sub("_pt(sz|ds)$", "", it) in words}
+    assert sample in public
+    assert public - functions(front(bench, library, major), soname) == set()
+
+
+@pytest.mark.parametrize("library, code", [("cudart", 801), ("cublas", 15), ("cublasLt", 15)])
+def test_each_function_that_is_not_simulated_says_so_once(bench, library, code):
+    listed = (ROOT / f"crates/sim/runtime/names/{library}-missing.txt").read_text()
+    names = re.sub("#.*", "", listed).split()
+    program = bench.start(*SIMULATED)
+    # CUDA 13's runtime simulates a few names that are only a relic in 12's.
+    codes = program.python(f"""
+library = ctypes.CDLL("lib{library}.so.12")
+result = [library[name]() for name in {names} * 2]
+""")
+    assert set(codes) == {code}
+    assert program.stderr().splitlines() == [f"vramcap-sim: {it} {NOT_SIMULATED}" for it in names]

@@ -55,15 +55,15 @@ fn assembly(library: &str, major: u32, missing: &str) -> String {
         format!(".text\n.globl {name}\n.type {name}, @function\n{name}: {body}\n")
     };
     let mut text = String::from(".section .note.GNU-stack, \"\", @progbits\n");
-    for (section, name) in SIMULATED {
-        if [library, &format!("{library}_{major}")].contains(section) {
-            text += &function(name, &format!("jmp vramcap_{section}_{name}@PLT"));
-        }
+    let mut simulated = SIMULATED.to_vec();
+    simulated.retain(|(section, _)| [library, &format!("{library}_{major}")].contains(section));
+    for (section, name) in &simulated {
+        text += &function(name, &format!("jmp vramcap_{section}_{name}@PLT"));
     }
     for name in names_in(COMPUTING).filter(|_| library == "cublas") {
         text += &function(name, "jmp vramcap_cublas_compute@PLT");
     }
-    for name in names_in(missing) {
+    for name in names_in(missing).filter(|name| simulated.iter().all(|(_, it)| it != name)) {
         // The arguments: a flag that says whether it was called before, and its name.
         text += &format!(".data\n1: .byte 0\n2: .asciz \"{name}\"\n");
         let arguments = "lea 1b(%rip), %rdi; lea 2b(%rip), %rsi";
