@@ -11,7 +11,18 @@ pub struct Label(String);
 impl Label {
     pub const MAX_BYTES: usize = 80;
 
-    /// For a process that was given none: its script, its model, or else its program.
+    /// For this process, if it was given none: the title that it gave itself, or else as
+    /// [`Self::of_command`].
+    pub fn of_this_process(program: &str) -> Self {
+        let line = std::fs::read("/proc/self/cmdline").unwrap_or_default();
+        let count = std::env::args_os().len();
+        match title_in(&String::from_utf8_lossy(&line), count) {
+            Some(title) => Self::cut_to_fit(title),
+            None => Self::of_command(program, std::env::args_os().skip(1)),
+        }
+    }
+
+    /// For a command that was given none: its script, its model, or else its program.
     pub fn of_command(program: &str, arguments: impl Iterator<Item = OsString>) -> Self {
         let arguments: Vec<String> = arguments.map(|it| it.to_string_lossy().into()).collect();
         let found = match program {
@@ -19,7 +30,10 @@ impl Label {
             _ if program.starts_with("python") => script_in(&arguments),
             _ => None,
         };
-        let text = found.filter(|it| !it.is_empty()).unwrap_or(program);
+        Self::cut_to_fit(found.filter(|it| !it.is_empty()).unwrap_or(program))
+    }
+
+    fn cut_to_fit(text: &str) -> Self {
         let fits = |(start, c): &(usize, char)| start + c.len_utf8() <= Self::MAX_BYTES;
         Self(
             text.char_indices()
@@ -43,6 +57,15 @@ impl FromStr for Label {
         }
         Ok(Self(text.into()))
     }
+}
+
+/// A process retitles itself by writing one text over the `count` words that it started with.
+fn title_in(command_line: &str, count: usize) -> Option<&str> {
+    let (first, rest) = command_line.split_once('\0').unwrap_or((command_line, ""));
+    // An empty argument leaves one NUL, and a title leaves none, or one for each byte it saved.
+    let is_as_started = rest.matches('\0').count() + 1 == count;
+    let is_alone = rest.bytes().all(|byte| byte == 0);
+    Some(first.trim_end()).filter(|title| is_alone && !is_as_started && !title.is_empty())
 }
 
 /// The stub's first argument is `<repository>/<model>/<version>/model.py`.
@@ -72,6 +95,20 @@ fn script_in(arguments: &[String]) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_rewritten_command_line_is_a_title() {
+        for (line, count, title) in [
+            ("VLLM::EngineCore\0\0\0\0\0\0", 4, Some("VLLM::EngineCore")),
+            ("worker: idle    \0", 3, Some("worker: idle")),
+            ("python3\0train.py\0", 2, None),
+            ("./a.out\0", 1, None),
+            ("./a.out\0\0", 2, None),
+            ("", 1, None),
+        ] {
+            assert_eq!(title_in(line, count), title, "{line:?}");
+        }
+    }
 
     #[test]
     fn the_default_tells_members_apart() {
