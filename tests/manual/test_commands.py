@@ -33,7 +33,7 @@ VLLM = sys.executable, "-S", FIXTURES / "clients/vllm_start.py"
 TOOLS = {
     **dict.fromkeys(["python", "pytest", "nvidia-smi"], job("hold=3072")),
     **dict.fromkeys(["llama-server", "ollama", "first", "second", "server"], job("share=90")),
-    **dict.fromkeys(["trtllm-build", "trtexec"], (REPLAY, "wsl-build")),
+    **dict.fromkeys(["trtllm-build", "trtexec"], (REPLAY, "wsl-build", "--share")),
     **dict.fromkeys(["tritonserver", "trtllm-serve"], job("share=90", "hold=512")),
     **dict.fromkeys(["docker", "mpirun"], job("hold=64")),
     "vllm": VLLM,
