@@ -284,6 +284,7 @@ def test_the_first_format_always_opens(bench):
     page = Page((bench.folder / "page.html").read_text())
     assert {"plain", "pool", "limit", "refusal"} <= page.classes
     assert "At the peak, by library" in page.text
+    assert '"Content-Security-Policy"' in (bench.folder / "page.html").read_text()
     assert not page.attributes & {"src", "href"} and "script" not in page.tags
 
 
