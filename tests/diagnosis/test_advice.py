@@ -77,10 +77,8 @@ REPLAYS = {
     "a handle": Row(job("handle=2048"), "--limit 1GiB", "near_miss"),
 }
 ROWS = [
-    *(
-        pytest.param(row, int(name == "training, native"), id=name, marks=pytest.mark.clients)
-        for name, row in CLIENTS.items()
-    ),
+    *(pytest.param(row, 0, id=name, marks=pytest.mark.clients) for name, row in CLIENTS.items()),
+    pytest.param(CLIENTS["training, native"], 1, id="training, WSL", marks=pytest.mark.clients),
     *(pytest.param(row, 0, id=name) for name, row in REPLAYS.items()),
     *(pytest.param(row, 1, id=f"{name}, WSL") for name, row in REPLAYS.items()),
 ]
