@@ -10,12 +10,12 @@ use serde::Serialize;
 use vramcap_core::units::Size;
 use vramcap_report::Report;
 
+use crate::exit::PEAK_TOO_HIGH;
 use crate::explain::{Changes, html, text};
 use crate::flags::SettingFlags;
-use crate::gates::PEAK_TOO_HIGH;
-use crate::inbox::Inbox;
 use crate::monitor::{self, Whereabouts};
-use crate::{around, trace};
+use crate::reporting::inbox::Inbox;
+use crate::reporting::{neighbours, traces};
 use vramcap_report::verdict::Verdict;
 
 /// Say why a run or a living group ran out of memory, and which setting to change
@@ -117,8 +117,8 @@ impl Explain {
             Report::of(&ledger)?,
             Inbox::within(&settings.state_dir, name),
         );
-        around::add(&mut report, &ledger, &settings);
-        trace::add(&mut report, &inboxes);
+        neighbours::add(&mut report, &ledger, &settings);
+        traces::add(&mut report, &inboxes);
         for device in &mut report.devices {
             let is_alive = |pid| ledger.members().iter().any(|it| it.pid() == pid);
             device

@@ -7,7 +7,7 @@ use vramcap_core::units::{Human, Size};
 use vramcap_report::{Device, Line, Report};
 
 use super::{Table, lines};
-use crate::trace;
+use crate::reporting::traces;
 use vramcap_report::verdict::text::file_and_line;
 
 type Bytes = BTreeMap<String, u64>;
@@ -139,7 +139,7 @@ impl Changes {
 
 /// An edit moves the lines below it, so a line is known by its code before its number.
 fn by_line(baseline: &Report, report: &Report) -> Vec<Change> {
-    if !trace::is_in(baseline) || !trace::is_in(report) {
+    if !traces::is_in(baseline) || !traces::is_in(report) {
         return Vec::new();
     }
     let at_peaks = |it: &Report| {

@@ -11,7 +11,7 @@ use vramcap_report::Snapshot;
 
 use super::forecast;
 use super::snapshot::Group;
-use crate::durations::{self, parse_timeout};
+use crate::flags::durations::{self, parse_timeout};
 use vramcap_report::verdict::text::{Span, asked, holder, member};
 
 #[derive(Clone, Copy, clap::Args)]

@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::ffi::OsStr;
 
+use procfs::ProcError;
+use procfs::process::Process;
 use vramcap_core::group::{self, UNNAMED_PREFIX};
 use vramcap_core::ledger::Ledger;
 use vramcap_core::settings::{Settings, UNLIMITED, UserBudget};
@@ -103,15 +105,14 @@ fn has_lost_its_run(name: &str, members: &[Holder]) -> bool {
     let is_ours = |it: &Holder| {
         let variables = it
             .pid
-            .and_then(|pid| std::fs::read(format!("/proc/{pid}/environ")).ok());
-        let wanted = format!("VRAMCAP_GROUP={name}");
+            .and_then(|pid| Process::new(pid.cast_signed()).ok()?.environ().ok());
         variables.is_some_and(|all| {
-            all.split(|byte| *byte == 0)
-                .any(|it| it == wanted.as_bytes())
+            all.get(OsStr::new("VRAMCAP_GROUP"))
+                .is_some_and(|it| it == name)
         })
     };
-    pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists())
-        && members.iter().all(is_ours)
+    let is_gone = |pid: u32| matches!(Process::new(pid.cast_signed()), Err(ProcError::NotFound(_)));
+    pid.is_some_and(is_gone) && members.iter().all(is_ours)
 }
 
 fn waiting(root: &Ledger, own: &Ledger) -> Option<Waiting> {
