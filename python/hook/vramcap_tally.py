@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_LINES = 16
 _MOST_CLIMBS = 4096
-_MOST_HIGHS = 64
-_LEAST_STEPS = 6
-_SHORTEST_MIXED_MS = 2000
+_MOST_HIGHS = 48
 
 
 class Climb:
@@ -45,24 +43,10 @@ class Climb:
                     kept.append(high)
             self.highs = [*kept, self.highs[-1]]
 
-    def growth(self, until: float) -> dict[str, int] | None:
-        """The longest run of like steps that was still going on at `until`."""
-        highs = [high for high in self.highs if high[0] <= until]
-        found, largest_step = None, 0
-        for index in range(len(highs) - 2, -1, -1):
-            largest_step = max(largest_step, highs[index + 1][1] - highs[index][1])
-            seconds, rise = highs[-1][0] - highs[index][0], highs[-1][1] - highs[index][1]
-            if (
-                len(highs) - index > _LEAST_STEPS
-                and largest_step <= rise / 2
-                and until - highs[-1][0] <= seconds / 2
-            ):
-                found = {"bytes": rise, "over_ms": max(round(seconds * 1000), 1)}
-        is_even = self._repeats >= 0.8 * self._blocks > 0
-        # A quick run of mixed sizes is a model being made, or a forward pass.
-        if found and (is_even or found["over_ms"] >= _SHORTEST_MIXED_MS):
-            return {**found, "is_even": is_even}
-        return None
+    def describe(self, until: float) -> dict[str, object]:
+        """What the command judges the line's growth by. Times are milliseconds before `until`."""
+        highs = [(round((until - at) * 1000, 3), size) for at, size in self.highs if at <= until]
+        return {"highs": highs, "is_even": self._repeats >= 0.8 * self._blocks > 0}
 
 
 class Moment:
@@ -144,11 +128,8 @@ class Tally:
         largest = sorted(moment.held.items(), key=lambda it: -it[1][0])[:_MOST_LINES]
         lines = []
         for line, (size, blocks) in largest:
-            growth = self._climbs.get(line, Climb()).growth(moment.at)
-            # A line that has given its memory back since is not growing.
-            is_kept = growth and growth["bytes"] <= 2 * size and blocks > _LEAST_STEPS
-            growth = growth if is_kept else None
-            lines.append({**describe(line), "bytes": size, "blocks": blocks, "growth": growth})
+            history = self._climbs.get(line, Climb()).describe(moment.at)
+            lines.append({**describe(line), "bytes": size, "blocks": blocks, "history": history})
         return {
             "at_unix_ms": round(moment.at * 1000),
             "live": moment.live,

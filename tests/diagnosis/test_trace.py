@@ -230,9 +230,10 @@ for second in range(100_000):
     tally.add(second, ("app.py", 5, "f"), 4096)
     tally.add(second, (f"<cell {second}>", 1, "f"), 512)
     tally.remove((f"<cell {second}>", 1, "f"), 512)
-print(len(pickle.dumps(tally)), *tally.describe()["latest"]["lines"][0]["growth"].values())
+highs = tally.describe()["latest"]["lines"][0]["history"]["highs"]
+print(len(pickle.dumps(tally)), highs[-1][1] - highs[0][1], round(highs[0][0] - highs[-1][0]))
 """
     environment = bench.environment(PYTHONPATH=ROOT / "python/hook", PYTHONDONTWRITEBYTECODE=1)
     ran = bench.execute(sys.executable, "-S", "-c", script, env=environment, check=True)
-    size, grown, over_ms, _ = ran.stdout.split()
+    size, grown, over_ms = ran.stdout.split()
     assert int(size) < MIB and (int(grown), int(over_ms)) == (4096 * 99_999, 99_999_000)

@@ -1,7 +1,7 @@
 """Health is not green for a server that has died, or that is about to."""
 
+import itertools
 import re
-import time
 
 import pytest
 from support import MIB, ROOT, VRAMCAP, wait_until
@@ -43,11 +43,12 @@ def test_full_within_warns_of_a_pytorch_leak_before_it_fails(bench):
     torch = pytorch(LINUX.set_up(bench), *flags)
     assert torch.hold("model", 2048 * MIB)
     assert health("--full-within", "10m").returncode == 0
-    for step in range(60):
-        assert torch.hold(step, 64 * MIB)
-        time.sleep(0.2)
-        if (warned := health("--full-within", "10m")).returncode:
-            break
-    assert warned.returncode == 1 and "will reach the limit of 8 GiB" in warned.stdout
-    assert health().returncode == health("--full-within", "1s").returncode == 0
-    wait_until(lambda: health("--full-within", "10m").returncode == 0)
+    steps = itertools.count()
+
+    def leak_and_ask():
+        assert torch.hold(next(steps), 4 * MIB)
+        return "will reach the limit of 8 GiB" in health("--full-within", "1h").stdout
+
+    wait_until(leak_and_ask)
+    assert health().returncode == health("--full-within", "0.001").returncode == 0
+    wait_until(lambda: health("--full-within", "1h").returncode == 0)

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod growth;
 mod json;
 pub mod verdict;
 

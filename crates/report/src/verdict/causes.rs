@@ -4,7 +4,7 @@ use crate::{Neighbour, Refuser};
 use vramcap_core::units::{GIB, Human, Kind, MIB, TIB};
 
 use super::asker::Asker;
-use super::growth::Growth;
+use super::leak::Growth;
 use super::levels::{Obstacle, Owner};
 use super::shortage::{NOISE, Shortage};
 use super::text::{OUT_OF_MEMORY, holder, refuser};

@@ -1,8 +1,9 @@
-//! Finds memory that kept growing, and tells that from a model being loaded.
+//! Tells growth that may be a leak from a model being loaded.
 //!
 //! The two look alike to the driver. What sets a leak apart is that it lasts, or that it grows
 //! beside memory which the program already works with.
 
+use crate::growth::{self, Point};
 use crate::{Device, Line, Moment, RefusalGroup, Sample, Trace};
 use vramcap_core::units::{BytesByKind, Human, Kind, MIB};
 
@@ -48,7 +49,7 @@ impl Growth {
             it.has_lasted() || (it.has_a_base && is_sooner && !is_pytorch)
         };
         by_line
-            .or_else(|| Self::up_to(device, refusal.first_ms).filter(is_proven))
+            .or_else(|| Self::up_to(device, met_the_ceiling_ms(device, refusal)).filter(is_proven))
             .or_else(|| Self::of_quick_pool(device, refusal).filter(|_| !is_pytorch))
             .filter(|growth| refusal.size <= growth.bytes / 2)
     }
@@ -137,27 +138,19 @@ impl Growth {
             .max_by_key(|it| it.bytes)
     }
 
-    /// The longest run of new highs, ending near `end_ms`, that is even in size and in time.
+    /// What was growing on the card at `end_ms`, if that came to much.
     fn up_to(device: &Device, end_ms: u64) -> Option<Self> {
-        let highs = new_highs(device, end_ms);
-        let last = highs.last()?;
-        let (mut largest_step, mut longest) = (0, None);
-        for (index, pair) in highs.windows(2).enumerate().rev() {
-            let (first, run) = (pair[0], &highs[index..]);
-            largest_step = largest_step.max(pair[1].used - first.used);
-            let (bytes, over_ms) = (last.used - first.used, last.at_ms - first.at_ms);
-            let halfway = run.partition_point(|high| high.at_ms <= first.at_ms + over_ms / 2);
-            let early_rise = run[halfway - 1].used - first.used;
-            let is_steady = run.len() > LEAST_STEPS
-                && bytes >= LEAST_RISE.max(last.used / 100)
-                && largest_step <= bytes / 4
-                && (bytes / 5..=bytes / 5 * 4).contains(&early_rise)
-                && end_ms - last.at_ms <= (over_ms / 2).max(TOO_QUICK_TO_SEE_MS);
-            if is_steady {
-                longest = Some(first);
-            }
+        let samples = &device.timeline[..device.timeline.partition_point(|it| it.at_ms <= end_ms)];
+        let point = |it: &Sample| Point {
+            at_ms: it.until_ms.min(end_ms) as f64,
+            bytes: it.used,
+        };
+        let points: Vec<Point> = samples.iter().map(point).collect();
+        let climb = growth::climb(&points, end_ms as f64)?;
+        let (first, last) = (&samples[climb.first], &samples[climb.last]);
+        if climb.steps < LEAST_STEPS || climb.bytes < LEAST_RISE.max(last.used / 100) {
+            return None;
         }
-        let first = longest?;
         let rise = |(kind, bytes): &(&String, &u64)| {
             bytes.saturating_sub(first.by_kind.get(*kind).copied().unwrap_or(0))
         };
@@ -168,8 +161,8 @@ impl Growth {
                 || all.saturating_sub(*grown) >= LEAST_RISE,
             kind: kind.clone(),
             line: None,
-            bytes: last.used - first.used,
-            over_ms: last.at_ms - first.at_ms,
+            bytes: climb.bytes,
+            over_ms: (climb.over_ms as u64).max(1),
         })
     }
 
@@ -201,14 +194,21 @@ fn without_overhead(kinds: &BytesByKind) -> u64 {
     others.map(|(_, bytes)| *bytes).fold(0, u64::saturating_add)
 }
 
-/// Samples that rise strictly in both time and use, whatever order the report has them in.
-fn new_highs(device: &Device, end_ms: u64) -> Vec<&Sample> {
-    let mut highs: Vec<&Sample> = Vec::new();
-    for sample in &device.timeline {
-        let passes = |high: &&Sample| sample.used > high.used && sample.at_ms > high.at_ms;
-        if sample.at_ms <= end_ms && highs.last().is_none_or(passes) {
-            highs.push(sample);
-        }
-    }
-    highs
+/// When use could rise no further. A program that flushes its cache then recovers, and its leak may
+/// go on for long in the room that this gives back.
+fn met_the_ceiling_ms(device: &Device, refusal: &RefusalGroup) -> u64 {
+    let before = device
+        .timeline
+        .iter()
+        .filter(|it| it.at_ms <= refusal.first_ms);
+    let peak = before.min_by_key(|it| std::cmp::Reverse(it.used));
+    let since_the_peak = peak.map_or(0, |it| it.at_ms)..;
+    let firsts = device
+        .refusal_groups
+        .iter()
+        .filter(|it| it.recovered > 0)
+        .map(|it| it.first_ms);
+    firsts
+        .filter(|it| since_the_peak.contains(it))
+        .fold(refusal.first_ms, u64::min)
 }

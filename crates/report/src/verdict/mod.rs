@@ -6,7 +6,7 @@ mod asker;
 mod causes;
 mod evidence;
 mod facts;
-mod growth;
+mod leak;
 mod levels;
 mod outcome;
 mod remedies;

@@ -4,7 +4,7 @@ use crate::{Device, Exit, Report};
 use vramcap_core::units::{Human, Size};
 
 use super::asker::Asker;
-use super::growth::Growth;
+use super::leak::Growth;
 use super::remedies::AMPLE_SPILL;
 use super::text::{Span, asked, asker, counted, ending, file_and_line, largest_lines};
 use super::{Cause, Step, Verdict};

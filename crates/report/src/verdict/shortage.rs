@@ -4,7 +4,7 @@ use crate::{Device, Moment, RefusalGroup, Report, Source, Trace};
 use vramcap_core::units::{Kind, MIB};
 
 use super::asker::Asker;
-use super::growth::Growth;
+use super::leak::Growth;
 use super::levels::Levels;
 
 pub const PAGE: u64 = 2 * MIB;
