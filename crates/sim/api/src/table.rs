@@ -415,6 +415,9 @@ macro_rules! with_exports {
         vramcapSimResetPeak () -> () => control::reset_peak;
         vramcapSimFail (name: Text, skip: u64, times: u64, code: i32) -> () => faults::inject;
         vramcapSimCalls (name: Text) -> u64 => faults::calls_of;
+        vramcapSimHold (name: Text) -> () => faults::hold;
+        vramcapSimHeld (name: Text) -> u64 => faults::is_held;
+        vramcapSimLetGo (name: Text) -> () => faults::let_go;
         vramcapSimPrivateState () -> Address => control::private_state;
     }
     } };

@@ -1,6 +1,7 @@
-//! Counting calls, and failing them on request. Lock-free, so it works in any state.
+//! Counting calls, and failing or stopping them on request. Lock-free, so it works in any state.
 
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use vramcap_sim_api::Text;
 use vramcap_sim_card::complain;
@@ -13,7 +14,13 @@ pub struct Probe {
     fail_from: AtomicU64,
     fail_until: AtomicU64,
     code: AtomicI32,
+    barrier: AtomicU8,
 }
+
+/// The states of a barrier, which stops one call so that a test can stage a race around it.
+const OPEN: u8 = 0;
+const CLOSED: u8 = 1;
+const HOLDING: u8 = 2;
 
 pub static ANY_CALL: Probe = Probe::new();
 
@@ -24,12 +31,23 @@ impl Probe {
             fail_from: AtomicU64::new(0),
             fail_until: AtomicU64::new(0),
             code: AtomicI32::new(0),
+            barrier: AtomicU8::new(OPEN),
         }
     }
 
     /// Counts a call of this export, and gives the code with which it must fail.
     pub fn enter(&self) -> Option<i32> {
+        self.wait_at_barrier();
         self.count().or(ANY_CALL.count())
+    }
+
+    fn wait_at_barrier(&self) {
+        let barrier = &self.barrier;
+        if barrier.compare_exchange(CLOSED, HOLDING, SeqCst, SeqCst) == Ok(CLOSED) {
+            while barrier.load(SeqCst) == HOLDING {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
     }
 
     pub fn calls(&self) -> u64 {
@@ -69,4 +87,18 @@ pub fn inject(name: Text, skip: u64, times: u64, code: i32) {
 
 pub fn calls_of(name: Text) -> u64 {
     probe(&name).map_or(u64::MAX, Probe::calls)
+}
+
+/// The next call of the export stops before it does anything. Later ones pass it.
+pub fn hold(name: Text) {
+    probe(&name).inspect(|it| it.barrier.store(CLOSED, SeqCst));
+}
+
+/// 1 once a call has stopped, and otherwise 0.
+pub fn is_held(name: Text) -> u64 {
+    probe(&name).map_or(0, |it| (it.barrier.load(SeqCst) == HOLDING).into())
+}
+
+pub fn let_go(name: Text) {
+    probe(&name).inspect(|it| it.barrier.store(OPEN, SeqCst));
 }

@@ -1,6 +1,7 @@
 //! Address reservations, and the mappings of physical handles into them.
 
 use vramcap_sim_api::{AccessDesc, Address, Error, Handle, In, Location, Out, Result};
+use vramcap_sim_card::Account;
 
 use crate::block::{Access, Block, Kind};
 use crate::driver::{Driver, require};
@@ -66,6 +67,17 @@ impl Driver {
             .map(|(at, block)| (*at, *block))
             .collect();
         require(!found.is_empty()).map(|()| found)
+    }
+
+    /// A mapping needs its place on the card from its first access on. Other programs may have taken
+    /// that since the handle was made, which WSL reports as "device not ready".
+    fn make_resident(&self, account: Account) -> Result {
+        let is_overfull = |card| self.cards.used(account) > self.cards.capacity(card);
+        match account.card().is_some_and(is_overfull) {
+            true if self.settings.wsl => Err(Error::NotReady),
+            true => Err(Error::OutOfMemory),
+            false => Ok(()),
+        }
     }
 
     /// Adjacent reservations count as one, which is how a virtual buffer grows in place.
@@ -173,7 +185,11 @@ pub fn set_access(
     require(count > 0 && mappings.iter().map(|(_, block)| block.size).sum::<u64>() == size)?;
     for (_, block) in &mut mappings {
         if let Kind::Mapping { access, .. } = &mut block.kind {
-            *access = d.granted(*access, &grants, block.account)?;
+            let granted = d.granted(*access, &grants, block.account)?;
+            if access.widest() == 0 && granted.widest() != 0 {
+                d.make_resident(block.account)?;
+            }
+            *access = granted;
         }
     }
     for (start, block) in mappings {
