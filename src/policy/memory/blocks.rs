@@ -1,7 +1,10 @@
-//! Every live block by its address. One of a context's costs its rounded size or a share of a
-//! page; one from a pool is paid for by the pool's charge.
+//! The record of live blocks, by address.
+//!
+//! A large block is charged its size, rounded up to pages. Small blocks share pages, which
+//! [`SmallPages`] charges. A block from a pool costs nothing here, as the whole pool is charged.
 
-use std::sync::Mutex;
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tracing::trace;
@@ -22,6 +25,9 @@ use crate::policy::unsettled;
 
 /// Arrays have no address, so each is on record under a made-up one. No real pointer has this bit.
 const MADE_UP: u64 = 1 << 62;
+/// How long a block waits for another thread's block to take its gap. That thread's call may be
+/// waiting for a kernel, and the kernel for this thread.
+const LONGEST_WAIT_FOR_GAP: Duration = Duration::from_secs(2);
 
 enum Block {
     Owned(Owned),
@@ -49,12 +55,13 @@ impl Owned {
     }
 }
 
+/// A block that the driver has made and that must be freed again, with what was claimed for it.
+struct OverTheLimit(CUdeviceptr, Claim<'static>);
+
 #[derive(Default)]
 pub struct Blocks {
     record: Mutex<Record>,
-    /// Held by the one block that counts on a gap. Only a block that would otherwise be refused
-    /// waits for it.
-    filling_gap: Mutex<()>,
+    gap_filled: Condvar,
     queued: QueuedFrees<Claim<'static>>,
 }
 
@@ -66,8 +73,8 @@ struct Record {
 }
 
 impl Blocks {
-    /// `call` gives the block's address, if it has one, and its true size. Returns the address
-    /// that it is on record under.
+    /// `call` makes the block, and gives its address (an array has none) and its true size. Returns
+    /// the address that the block is on record under.
     pub fn allocate(
         &self,
         request: &Request,
@@ -75,34 +82,48 @@ impl Blocks {
         call: impl Fn() -> Outcome<(Option<CUdeviceptr>, u64)>,
     ) -> Result<CUdeviceptr, Denial> {
         let (card, size) = (request.card, request.size);
-        let place = |cost| request.place(|| cost, &call);
-        match place(card.round_to_pages(size)) {
-            Ok((made, claim)) => self.add(request, family, made, claim),
+        let place = |cost| {
+            let (made, claim) = request.place(|| cost, &call)?;
+            Ok(self.add(request, family, made, claim))
+        };
+        let added = match place(card.round_to_pages(size)) {
             // With no room for a new page, a small block may still fit in an old one.
-            Err(Denial::Ours) if is_small(card, size) => {
-                let _alone = lock(&self.filling_gap);
-                if !lock(&self.record).count_on_gap(card, family, size) {
-                    return Err(Denial::Ours);
-                }
-                let placed = unsettled::during(|| {
-                    place(0).and_then(|(made, claim)| self.add(request, family, made, claim))
-                });
+            Err(Denial::Ours) if is_small(card, size) && self.find_gap(card, family, size) => {
+                let placed = unsettled::during(|| place(0));
                 lock(&self.record).pages.stop_counting_on_gap();
+                self.gap_filled.notify_all();
                 placed
             }
-            Err(denial) => Err(denial),
-        }
+            placed => placed,
+        }?;
+        added.map_err(|OverTheLimit(address, _until_freed)| {
+            let _ = unsettled::during(|| memory::free(address));
+            Denial::Ours
+        })
     }
 
-    /// Records a block that the driver has made. It may cost more than was claimed: its pitch was
-    /// a guess, or it did not get the gap that it counted on.
+    /// Whether a page that is paid for has room for the block. If so, the block counts on that gap.
+    ///
+    /// Blocks take turns at this, because two that counted on one gap would make the driver take a
+    /// page past the limit. After a long wait that is risked, and the page is given back at once.
+    fn find_gap(&self, card: &'static Card, family: Family, size: u64) -> bool {
+        let is_taken = |record: &mut Record| record.pages.is_gap_counted_on();
+        let waited =
+            self.gap_filled
+                .wait_timeout_while(lock(&self.record), LONGEST_WAIT_FOR_GAP, is_taken);
+        let (mut record, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        record.count_on_gap(card, family, size)
+    }
+
+    /// Records a block that the driver has made. It costs more than was claimed if its pitch is
+    /// wider than we guessed, or if the driver took a new page in place of a gap.
     fn add(
         &self,
         request: &Request,
         (context, kind): Family,
         (address, size): (Option<CUdeviceptr>, u64),
         mut claim: Claim<'static>,
-    ) -> Result<CUdeviceptr, Denial> {
+    ) -> Result<CUdeviceptr, OverTheLimit> {
         let card = request.card;
         let block = Owned {
             card,
@@ -121,15 +142,12 @@ impl Blocks {
                 Err(too_little) => too_little,
             };
             let shortfall = card.round_to_pages(size) - claim.bytes();
-            // The driver has taken it already, so only the ceiling can object.
+            // The card had room for it, so only the limits are checked.
             claim.absorb(
                 match (card.account.claim(shortfall, &request.ceilings), address) {
                     (Some(more), _) => more,
                     (None, None) => card.account.force(shortfall),
-                    (None, Some(address)) => {
-                        let _ = memory::free(address);
-                        return Err(Denial::Ours);
-                    }
+                    (None, Some(address)) => return Err(OverTheLimit(address, claim)),
                 },
             );
         }
@@ -190,7 +208,7 @@ impl Blocks {
         })
     }
 
-    /// Whether a page may have gone from the card while it is still on record.
+    /// Whether the driver is freeing a small block, whose page it may have given back already.
     pub fn is_freeing(&self) -> bool {
         lock(&self.record).pages.is_freeing()
     }
@@ -200,7 +218,7 @@ impl Blocks {
         drop(self.queued.take_reached());
     }
 
-    /// Credits a block that went without our seeing it.
+    /// Credits a block that was freed in a way that no hook saw.
     pub fn forget(&self, address: CUdeviceptr) {
         let mut record = lock(&self.record);
         let block = record.blocks.remove(&address);
@@ -221,7 +239,7 @@ impl Blocks {
 }
 
 impl Record {
-    /// Gives `claim` back if it is too little.
+    /// Returns `claim` as the error if it cannot pay for the block.
     fn add(
         &mut self,
         address: Option<CUdeviceptr>,
@@ -243,7 +261,7 @@ impl Record {
         Ok(address)
     }
 
-    /// A record that is at the address still is of memory that went without our seeing it.
+    /// If the address is on record already, its old block was freed in a way that no hook saw.
     fn insert(&mut self, address: CUdeviceptr, block: Block) {
         let stale = self.blocks.insert(address, block);
         self.credit(address, stale);
@@ -272,7 +290,7 @@ impl Record {
         has_gap
     }
 
-    /// Within a page of small arrays, where one has room.
+    /// A small array gets an address in a page of arrays that has room, so that they share its charge.
     fn make_up_address(&mut self, array: &Owned) -> CUdeviceptr {
         let (card, family) = (array.card, (array.context, array.kind));
         let roomy = self.pages.with_room(card, family, array.size, None);

@@ -39,7 +39,8 @@ pub struct Pool {
     pub is_shareable: bool,
     pools: &'static Pools,
     state: Mutex<State>,
-    /// Shared during a trim, which can be slow, so that only destroying the pool waits for one.
+    /// Shared by our own trims, which do not wait for the device. Destroying the pool waits for them,
+    /// or the driver would be given a dead handle.
     trimming: RwLock<()>,
 }
 

@@ -35,6 +35,8 @@ pub struct SmallPages {
     /// While a block counts on a gap, other calls may fill that gap or free its page. The driver
     /// then takes a new page for the block, so what those calls would give back is kept for it.
     kept_for_gap: Option<(CardId, Claim<'static>)>,
+    /// How many blocks count on a gap now.
+    counting_on_gaps: usize,
 }
 
 /// Whether a block of this size shares a page with others.
@@ -182,13 +184,20 @@ impl SmallPages {
         starts.find(|start| has_gap(*start..start + card.page(), size, taken))
     }
 
-    /// From now until [`Self::stop_counting_on_gap`], one block counts on a gap.
+    /// From now until [`Self::stop_counting_on_gap`], a block counts on a gap.
     pub fn start_counting_on_gap(&mut self, card: &'static Card) {
-        self.kept_for_gap = Some((card.id, card.account.force(0)));
+        self.counting_on_gaps += 1;
+        self.kept_for_gap
+            .get_or_insert_with(|| (card.id, card.account.force(0)));
     }
 
     pub fn stop_counting_on_gap(&mut self) {
-        self.kept_for_gap = None;
+        self.counting_on_gaps -= 1;
+        self.kept_for_gap.take_if(|_| self.counting_on_gaps == 0);
+    }
+
+    pub fn is_gap_counted_on(&self) -> bool {
+        self.counting_on_gaps > 0
     }
 }
 

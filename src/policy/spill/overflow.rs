@@ -1,10 +1,11 @@
 //! WSL's driver grants more than the card has, and keeps the overflow in host memory by itself.
 //! Nobody can tell which block that is, so it is counted as spilled until the process shrinks.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
 
+use once_cell::race::OnceBool;
 use tracing::warn;
 use vramcap_core::account::{Charge, Claim};
 use vramcap_core::ledger::NameId;
@@ -28,7 +29,7 @@ struct Counted {
 
 #[derive(Default)]
 pub struct Overflow {
-    is_offered: PerCard<OnceLock<bool>>,
+    is_offered: PerCard<OnceBool>,
     counted: PerCard<Mutex<Counted>>,
     has_begun: AtomicBool,
 }
@@ -49,11 +50,11 @@ impl Overflow {
         lock(self.of(card)).on_host.bytes()
     }
 
-    /// Found out once, by asking for more than is free.
+    /// Found out by asking for more than is free. Threads that race each ask, so that none waits for
+    /// another's call to the driver.
     pub fn is_offered(&self, request: &Request, free: u64) -> bool {
-        *self
-            .is_offered
-            .of(request.card, OnceLock::new)
+        self.is_offered
+            .of(request.card, OnceBool::new)
             .get_or_init(|| {
                 let Ok(trial) = memory::allocate(free + TRIAL) else {
                     return false;
