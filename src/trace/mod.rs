@@ -24,16 +24,19 @@ use python::Python;
 
 /// Enough for the tracer to get the GIL from a few busy threads.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
-/// Waits in vain may take one part in this many of the time,
-const PARTS_OF_TIME: u64 = 50;
-/// and this long ahead of that.
-const ADVANCE_US: u64 = 1_000_000;
+/// A wait that times out is paid off by this many times its length of running, so such waits take
+/// about 2% of a program's time.
+const PAYBACK_FACTOR: u64 = 50;
+/// Callers stop waiting once this much timed-out waiting is not paid off yet.
+const MOST_UNPAID_US: u64 = 1_000_000;
 /// A tracer that has not asked for an event in this time has stopped.
 const SILENCE_US: u64 = 5_000_000;
 const MOST_EVENTS: usize = 1 << 14;
 
-/// The tracer may be listening before this process has any state.
-static HEARD_US: AtomicU64 = AtomicU64::new(0);
+/// When the tracer last asked for an event, or 0. It is a static because the tracer can start before
+/// CUDA does, when there is no [`Trace`] yet.
+static LAST_ASKED_US: AtomicU64 = AtomicU64::new(0);
+/// Set once the tracer reads PyTorch's own record, which has the same blocks.
 pub static LEAVES_OUT_PYTORCH: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
@@ -49,7 +52,7 @@ pub struct Event {
     pub device: i32,
     pub address: u64,
     pub size: u64,
-    /// The thread, for as long as it waits; otherwise 0.
+    /// The caller's thread while it waits for the tracer to read its stack, and otherwise 0.
     pub thread: u64,
     /// As from [`Python::own_stack`].
     pub stack: Vec<[u64; 2]>,
@@ -61,8 +64,8 @@ struct Queue {
     /// How many events the tracer has taken, and how many it is done with.
     taken: u64,
     done: u64,
-    /// Each wait in vain moves this on. Nobody waits while it is far in the future.
-    paid_until_us: u64,
+    /// When the waits that have timed out will be paid off.
+    paid_off_at_us: u64,
 }
 
 #[derive(Default)]
@@ -74,11 +77,11 @@ pub struct Trace {
 }
 
 pub fn note_listener() {
-    HEARD_US.store(os::now_us(), Relaxed);
+    LAST_ASKED_US.store(os::now_us(), Relaxed);
 }
 
 impl Trace {
-    /// After each `cuInit`.
+    /// Starts the tracer after `cuInit`, once, if this is a Python that `--trace` has marked.
     pub fn start(&self) {
         let is_asked = |(name, value): &(OsString, OsString)| {
             name == "VRAMCAP_HOOK" && value.to_string_lossy().split(',').any(|it| it == "trace")
@@ -91,7 +94,7 @@ impl Trace {
         }
     }
 
-    /// After a request for `size`. `address` is read only if it was granted.
+    /// Tells the tracer how a request for `size` ended. `address` is read only if it was granted.
     pub fn asked(&self, result: Outcome, size: u64, address: impl FnOnce() -> u64) {
         let Some(python) = self.python.get().filter(|_| !is_left_out()) else {
             return;
@@ -113,7 +116,8 @@ impl Trace {
             .for_each(|it| self.wait(it));
     }
 
-    /// Before the driver can hand the address out again. `size` is that of a range of mappings.
+    /// Call this before the free, as the driver may then give the address to another thread. `size`
+    /// is the length of a range that is unmapped, and 0 for one block.
     pub fn freeing(&self, address: u64, size: u64) {
         if self.python.get().is_some() {
             drop(self.post(Change::GaveBack, 0, (address, size), Vec::new()));
@@ -130,7 +134,7 @@ impl Trace {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// None if the queue is full, as it comes to be where no tracer listens.
+    /// Queues an event, and returns the locked queue. None if that is full, as when no tracer listens.
     fn post(
         &self,
         change: Change,
@@ -151,12 +155,12 @@ impl Trace {
         Some(queue)
     }
 
-    /// Until the tracer is done with the event that was just posted.
+    /// Waits until the tracer has read this thread's stack for the event that was just posted.
     fn wait(&self, mut queue: MutexGuard<'_, Queue>) {
-        let (now, heard) = (os::now_us(), HEARD_US.load(Relaxed));
-        if heard == 0
-            || now > heard + SILENCE_US
-            || queue.paid_until_us > now + PARTS_OF_TIME * ADVANCE_US
+        let (now, last_asked) = (os::now_us(), LAST_ASKED_US.load(Relaxed));
+        if last_asked == 0
+            || now > last_asked + SILENCE_US
+            || queue.paid_off_at_us > now + PAYBACK_FACTOR * MOST_UNPAID_US
         {
             return;
         }
@@ -169,8 +173,8 @@ impl Trace {
         let (mut queue, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
             queue.set_thread(number, 0);
-            queue.paid_until_us =
-                queue.paid_until_us.max(now) + PARTS_OF_TIME * LONGEST_WAIT.as_micros() as u64;
+            queue.paid_off_at_us =
+                queue.paid_off_at_us.max(now) + PAYBACK_FACTOR * LONGEST_WAIT.as_micros() as u64;
         }
     }
 
@@ -196,7 +200,8 @@ impl Queue {
     }
 }
 
-/// PyTorch's segments would be counted twice, so a caller that cannot be told is left out too.
+/// Whether the caller is PyTorch, and the tracer has its record. An unknown caller counts as PyTorch,
+/// since missing a block is better than counting it twice.
 fn is_left_out() -> bool {
     let is_pytorch = |file: &[u8]| file.starts_with(b"libc10");
     LEAVES_OUT_PYTORCH.load(Relaxed) && caller::library(&[], is_pytorch).unwrap_or(true)
