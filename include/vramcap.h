@@ -99,7 +99,7 @@ extern "C" {
 int vramcap_active(void);
 
 /**
- * The library's version, such as "0.1.0".
+ * The library's version, such as "0.2.0".
  */
 const char *vramcap_version(void);
 

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char, c_int};
 use vramcap_core::history::Peaks;
 
 use crate::driver::CUDA;
-use crate::guest::{elf, loader};
+use crate::guest::{copies, elf};
 use crate::hooks::{guarded, process};
 use crate::policy::Process;
 
@@ -60,6 +60,17 @@ thread_local! {
     static LAST_ERROR: Cell<[u8; ERROR_BYTES]> = const { Cell::new([0; ERROR_BYTES]) };
 }
 
+/// Returns the acting copy's answer, in a process where this copy of the library stands by.
+macro_rules! leave_to_acting_copy {
+    ($name:literal ($($argument:ident: $type:ty),*) -> $result:ty) => {
+        if let Some(address) = copies::acting($name) {
+            type Function = unsafe extern "C" fn($($type),*) -> $result;
+            // SAFETY: every version gives the name this signature, and the arguments are the caller's.
+            return unsafe { std::mem::transmute::<usize, Function>(address)($($argument),*) };
+        }
+    };
+}
+
 type Failure = (c_int, String);
 
 fn invalid(cause: String) -> Failure {
@@ -93,22 +104,21 @@ unsafe fn text(text: *const c_char) -> Option<String> {
 /// 1 if vramcap is preloaded into this process, and otherwise 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_active() -> c_int {
-    // Only what comes before the C library gets the program's calls to dlsym.
-    elf::initial_objects()
-        .take_while(|object| !loader::is_glibc(object))
-        .any(elf::Object::is_ours)
-        .into()
+    leave_to_acting_copy!(c"vramcap_active"() -> c_int);
+    elf::preloaded().any(elf::Object::is_ours).into()
 }
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_version() -> *const c_char {
+    leave_to_acting_copy!(c"vramcap_version"() -> *const c_char);
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
 /// Why this thread's latest failing call failed. Valid until its next call.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_last_error() -> *const c_char {
+    leave_to_acting_copy!(c"vramcap_last_error"() -> *const c_char);
     LAST_ERROR.with(|error| error.as_ptr().cast_const().cast())
 }
 
@@ -122,6 +132,7 @@ pub unsafe extern "C" fn vramcap_get_stats(
     out: *mut vramcap_stats,
     size: usize,
 ) -> c_int {
+    leave_to_acting_copy!(c"vramcap_get_stats"(cuda_ordinal: c_int, out: *mut vramcap_stats, size: usize) -> c_int);
     status(|process| {
         if out.is_null() || size < size_of::<u64>() {
             return Err(invalid("out is null, or size is not its size".into()));
@@ -161,6 +172,7 @@ pub unsafe extern "C" fn vramcap_get_stats(
 /// `size_text` is a C string, and `token` is null or valid for writing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *mut u64) -> c_int {
+    leave_to_acting_copy!(c"vramcap_lower_limit"(size_text: *const c_char, token: *mut u64) -> c_int);
     status(|process| {
         // SAFETY: as the caller promises.
         let (limit, token) = unsafe { (text(size_text), token.as_mut()) };
@@ -175,6 +187,7 @@ pub unsafe extern "C" fn vramcap_lower_limit(size_text: *const c_char, token: *m
 /// Lifts the limit that `token` stands for. Limits may be restored in any order.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
+    leave_to_acting_copy!(c"vramcap_restore_limit"(token: u64) -> c_int);
     status(|process| {
         let restored = process.budgets.restore(token).then_some(());
         restored.ok_or_else(|| invalid(format!("no limit has the token {token}")))
@@ -184,6 +197,7 @@ pub extern "C" fn vramcap_restore_limit(token: u64) -> c_int {
 /// Starts `vramcap_stats.peak` afresh for the whole group. The report keeps the whole run's peak.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramcap_reset_peak() -> c_int {
+    leave_to_acting_copy!(c"vramcap_reset_peak"() -> c_int);
     status(|process| {
         for card in process.member.ledger().cards().all() {
             Peaks(card).reset_recent();
@@ -198,6 +212,7 @@ pub extern "C" fn vramcap_reset_peak() -> c_int {
 /// `name` is a C string, or null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramcap_phase(name: *const c_char) -> c_int {
+    leave_to_acting_copy!(c"vramcap_phase"(name: *const c_char) -> c_int);
     status(|process| {
         // SAFETY: as the caller promises.
         process

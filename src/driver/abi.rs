@@ -260,6 +260,12 @@ pub struct CUarrayMapInfo {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUipcMemHandle {
+    pub reserved: [u8; 64],
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct CUuuid {
     pub bytes: [u8; 16],

@@ -58,6 +58,9 @@ macro_rules! calls {
 }
 
 calls! { cuda in CUDA:
+    cuGetProcAddress (name: *const c_char, function: &mut usize, version: i32, flags: u64) unsafe;
+    cuGetProcAddress_v2 (name: *const c_char, function: &mut usize, version: i32, flags: u64, status: &mut u32) unsafe;
+
     cuDeviceGetCount (count: &mut i32);
     cuDeviceGetUuid (uuid: &mut CUuuid, device: CUdevice);
     cuDeviceGetUuid_v2 (uuid: &mut CUuuid, device: CUdevice);

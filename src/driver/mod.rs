@@ -10,6 +10,8 @@ pub mod memory;
 pub mod nvml;
 pub mod stream;
 
+use std::ffi::CStr;
+
 pub use library::{CUDA, Library, NVML};
 
 /// A call's result, or the driver's error code.
@@ -30,4 +32,15 @@ fn text(call: impl FnOnce(&mut [u8; 96]) -> Outcome) -> Outcome<String> {
     let mut buffer = [0; 96];
     call(&mut buffer)?;
     Ok(String::from_utf8_lossy(buffer.split(|byte| *byte == 0).next().unwrap_or_default()).into())
+}
+
+/// What the driver's own `cuGetProcAddress` answers.
+pub fn entry_point(name: &CStr, version: i32, flags: u64) -> Option<usize> {
+    use calls::cuda::{cuGetProcAddress, cuGetProcAddress_v2};
+    // SAFETY: the name is a C string.
+    let found = output(|function| unsafe {
+        cuGetProcAddress_v2(name.as_ptr(), function, version, flags, &mut 0)
+            .or_else(|_| cuGetProcAddress(name.as_ptr(), function, version, flags))
+    });
+    found.ok().filter(|function| *function != 0)
 }

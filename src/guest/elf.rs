@@ -37,6 +37,11 @@ pub fn initial_objects() -> impl Iterator<Item = &'static Object> {
     unsafe { std::iter::successors(_r_debug.first.as_ref(), |object| object.next.as_ref()) }
 }
 
+/// The objects that come before the C library, and so can take the program's calls to it.
+pub fn preloaded() -> impl Iterator<Item = &'static Object> {
+    initial_objects().take_while(|object| !object.is_glibc())
+}
+
 /// The last part of a path.
 pub fn file_name(path: &CStr) -> &[u8] {
     path.to_bytes()
@@ -57,6 +62,13 @@ impl Object {
 
     pub fn is_ours(&self) -> bool {
         self.dynamic == &raw const _DYNAMIC
+    }
+
+    pub fn is_glibc(&self) -> bool {
+        let name = file_name(self.path());
+        [&b"libc.so"[..], b"libc-2.", b"libdl.so", b"libdl-2."]
+            .iter()
+            .any(|start| name.starts_with(start))
     }
 
     fn table<T>(&self, tag: i64) -> Option<*mut T> {

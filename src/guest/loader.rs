@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use super::address::Address;
+use super::copies::is_other_copy;
 use super::elf::{self, Object};
 
 const RTLD_DL_LINKMAP: c_int = 2;
@@ -34,15 +35,15 @@ impl LoaderFunction {
         }
     }
 
-    /// Where the program's call would have gone without us.
+    /// Where the program's call would have gone without vramcap.
     pub fn next(&self) -> usize {
         self.next
             .get_or_find(|| {
                 let mut behind_us = false;
                 elf::initial_objects().find_map(|object| {
                     behind_us |= object.is_ours();
-                    let counts = !object.is_ours() && (behind_us || is_glibc(object));
-                    counts.then(|| object.address_of(self.name))?
+                    let counts = !object.is_ours() && (behind_us || object.is_glibc());
+                    (counts && !is_other_copy(object)).then(|| object.address_of(self.name))?
                 })
             })
             .unwrap_or(0)
@@ -67,18 +68,11 @@ impl LoaderFunction {
         self.glibc
             .get_or_find(|| {
                 elf::initial_objects()
-                    .filter(|object| is_glibc(object))
+                    .filter(|object| object.is_glibc())
                     .find_map(|object| object.address_of(self.name))
             })
             .unwrap_or(0)
     }
-}
-
-pub fn is_glibc(object: &Object) -> bool {
-    let name = elf::file_name(object.path());
-    [&b"libc.so"[..], b"libc-2.", b"libdl.so", b"libdl-2."]
-        .iter()
-        .any(|start| name.starts_with(start))
 }
 
 /// A failure of our own must not turn up in the program's next `dlerror`.
@@ -141,6 +135,26 @@ impl Handle {
         // Not a tail call: `RTLD_NEXT` is taken from the return address.
         std::hint::black_box(result)
     }
+}
+
+/// What the global scope has for `name` behind this library, other copies of it aside.
+pub fn behind_us(name: &CStr) -> Option<usize> {
+    let next = Handle::NEXT.symbol(name)?;
+    if !is_in_other_copy(next) {
+        return Some(next);
+    }
+    // The loader cannot be asked what follows that copy. It is a later preload, or else NVIDIA's own
+    // library, which is in the global scope if a function of it that no copy exports is found there.
+    let behind = elf::preloaded().skip_while(|object| !object.is_ours());
+    let nvidias = [c"cuDeviceGetCount", c"nvmlInit_v2", c"cudaGetDeviceCount"]
+        .into_iter()
+        .filter_map(|unhooked| object_at(Handle::NEXT.symbol(unhooked)?));
+    let mut candidates = behind.skip(1).chain(nvidias);
+    candidates.find_map(|object| object.address_of(name).filter(|_| !is_other_copy(object)))
+}
+
+pub fn is_in_other_copy(address: usize) -> bool {
+    object_at(address).is_some_and(is_other_copy)
 }
 
 /// The object that `address` lies in. The caller knows that it stays loaded meanwhile.

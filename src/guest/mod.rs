@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod caller;
+pub mod copies;
 pub mod elf;
 pub mod lifetime;
 pub mod loader;

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use crate::driver::abi::CUipcMemHandle;
+
 /// What a handler gets in place of a C argument.
 pub trait Argument {
     type Safe;
@@ -23,7 +25,7 @@ macro_rules! plain_arguments {
     )*};
 }
 
-plain_arguments!(i32, u32, u64, usize);
+plain_arguments!(i32, u32, u64, usize, CUipcMemHandle);
 
 #[derive(Clone, Copy)]
 pub struct Out<T>(*mut T);

@@ -6,12 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::HOOKS;
 use crate::driver::abi::{CUDA_ERROR_UNKNOWN, CUresult};
 use crate::driver::{Library, Outcome};
 use crate::guest::address::Address;
-use crate::guest::loader::{Handle, keep_loaded};
-use crate::guest::thread;
+use crate::guest::loader::{self, Handle, keep_loaded};
+use crate::guest::{copies, thread};
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -38,6 +37,8 @@ pub struct Hook {
     /// The CUDA version from which `cuGetProcAddress` gives this variant.
     pub since: i32,
     pub(super) export: *const (),
+    /// The table that this hook is a row of.
+    table: Table,
     /// The library's own function.
     real: Address,
     /// Where the program's call would have gone without us: `real`, or a later preload.
@@ -55,6 +56,7 @@ impl Hook {
         library: &'static Library,
         since: i32,
         export: *const (),
+        table: Table,
     ) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("a name ends with a NUL")
@@ -64,20 +66,11 @@ impl Hook {
             library,
             since,
             export,
+            table,
             real: Address::new(),
             next: Address::new(),
             is_resolved: AtomicBool::new(false),
         }
-    }
-
-    pub fn named(name: &CStr) -> Option<&'static Hook> {
-        HOOKS.iter().find(|hook| hook.name == name)
-    }
-
-    pub fn of(library: &'static Library) -> impl Iterator<Item = &'static Hook> {
-        HOOKS
-            .iter()
-            .filter(move |hook| std::ptr::eq(hook.library, library))
     }
 
     pub fn address(&self) -> usize {
@@ -87,7 +80,7 @@ impl Hook {
     /// The library's own function, if the library is loaded and has it.
     pub fn real(&self) -> Option<usize> {
         if !self.is_resolved.load(Acquire) {
-            Self::resolve(self.library, self.library.loaded()?);
+            self.table.resolve(self.library, self.library.loaded()?);
         }
         self.known_real()
     }
@@ -95,30 +88,6 @@ impl Hook {
     /// The same without the loader: none also if nothing has been resolved yet.
     pub(super) fn known_real(&self) -> Option<usize> {
         self.real.get()
-    }
-
-    /// Finds all of a library's originals at once, so that no later call needs the loader's lock.
-    pub fn resolve(library: &'static Library, handle: Handle) {
-        for hook in Self::of(library).filter(|hook| !hook.is_resolved.load(Acquire)) {
-            // Another thread may have pointed the library's symbols at us meanwhile.
-            let is_other = |found: &usize| *found != hook.address();
-            let real = hook
-                .real
-                .get_or_find(|| handle.symbol(hook.name).filter(is_other));
-            let next = Handle::NEXT.symbol(hook.name).filter(is_other);
-            let preload = next.filter(|next| Some(*next) != real);
-            hook.next
-                .get_or_find(|| preload.inspect(keep_loaded).or(real));
-            hook.is_resolved.store(true, Release);
-        }
-    }
-
-    pub fn forget(library: &'static Library) {
-        for hook in Self::of(library) {
-            hook.is_resolved.store(false, Release);
-            hook.real.forget();
-            hook.next.forget();
-        }
     }
 
     /// Takes a function that only `cuGetProcAddress` knows for the original.
@@ -132,9 +101,9 @@ impl Hook {
     fn find_next(&self) -> Outcome<usize> {
         // Called through a weak reference or a stub, before anyone has loaded the library.
         let Some(library) = self.library.load() else {
-            return Handle::NEXT.symbol(self.name).ok_or(self.library.absent);
+            return loader::behind_us(self.name).ok_or(self.library.absent);
         };
-        Self::resolve(self.library, library);
+        self.table.resolve(self.library, library);
         self.next.get().ok_or(self.library.lacks_function)
     }
 
@@ -148,10 +117,57 @@ impl Hook {
             return self.real().map_or(self.library.lacks_function, forward);
         }
         let next = || self.next.get().map_or_else(|| self.find_next(), Ok);
+        if copies::is_standing_by() {
+            // The acting copy charges the call, unless it is the caller: then it goes to the driver.
+            let target = copies::acting(self.name).map_or_else(next, Ok);
+            return target.map_or_else(|code| code, forward);
+        }
         let outcome = guarded(|| handle(next()?));
         outcome
             .unwrap_or(Err(CUDA_ERROR_UNKNOWN))
             .err()
             .unwrap_or(0)
+    }
+}
+
+/// All the hooks.
+#[derive(Clone, Copy)]
+pub struct Table(pub(super) &'static [Hook]);
+
+impl Table {
+    pub fn named(self, name: &CStr) -> Option<&'static Hook> {
+        self.0.iter().find(|hook| hook.name == name)
+    }
+
+    pub fn of(self, library: &'static Library) -> impl Iterator<Item = &'static Hook> {
+        let hooks = self.0.iter();
+        hooks.filter(move |hook| std::ptr::eq(hook.library, library))
+    }
+
+    /// Finds all of a library's originals at once, so that no later call needs the loader's lock.
+    pub fn resolve(self, library: &'static Library, handle: Handle) {
+        for hook in self
+            .of(library)
+            .filter(|hook| !hook.is_resolved.load(Acquire))
+        {
+            // Another thread may have pointed the library's symbols at us meanwhile.
+            let is_other = |found: &usize| *found != hook.address();
+            let real = hook
+                .real
+                .get_or_find(|| handle.symbol(hook.name).filter(is_other));
+            let next = loader::behind_us(hook.name).filter(is_other);
+            let preload = next.filter(|next| Some(*next) != real);
+            hook.next
+                .get_or_find(|| preload.inspect(keep_loaded).or(real));
+            hook.is_resolved.store(true, Release);
+        }
+    }
+
+    pub fn forget(self, library: &'static Library) {
+        for hook in self.of(library) {
+            hook.is_resolved.store(false, Release);
+            hook.real.forget();
+            hook.next.forget();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use super::Call;
 use super::arguments::Out;
-use super::state::{after, if_started, started_process};
+use super::state::{after, if_started, started_process, watch};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 
@@ -84,7 +84,9 @@ pub(super) fn trim(call: impl Call, device: CUdevice) -> Outcome {
 
 /// Begins or ends one. Freeing a spilled block waits for its context, which would break a capture.
 pub(super) fn capture(call: impl Call, stream: CUstream) -> Outcome {
-    if_started(call, |it| it.spill.blocks.change_capture(stream, call))
+    if_started(call, |it| {
+        it.spill.blocks.change_capture(stream, || watch(call))
+    })
 }
 
 pub(super) fn destroy_stream(call: impl Call, stream: CUstream) -> Outcome {

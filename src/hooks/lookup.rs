@@ -4,14 +4,16 @@
 
 use std::ffi::{CStr, c_char};
 
+use super::Call;
 use super::arguments::{In, Out};
-use super::{Call, Hook};
+use super::entry::{Hook, Table};
 use crate::driver::abi::CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
-use crate::driver::{CUDA, Outcome};
+use crate::driver::{CUDA, Outcome, entry_point};
 use crate::guest::log;
 
 pub(super) fn get_proc_address(
     call: impl Call,
+    hooks: Table,
     name: In<c_char>,
     function: Out<usize>,
     version: i32,
@@ -19,7 +21,7 @@ pub(super) fn get_proc_address(
 ) -> Outcome {
     call()?;
     if let (Some(name), Some(answer @ 1..)) = (name.text(), function.get())
-        && let Some(hook) = hook_for(name, answer, version, flags)
+        && let Some(hook) = hook_for(hooks, name, answer, version, flags)
     {
         function.set(hook.address());
     }
@@ -35,9 +37,16 @@ fn lookup_name(hook: &Hook) -> (&[u8], bool) {
     )
 }
 
-fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'static Hook> {
-    if let Some(hook) =
-        Hook::of(&CUDA).find(|hook| hook.known_real() == Some(answer) || hook.address() == answer)
+fn hook_for(
+    hooks: Table,
+    name: &CStr,
+    answer: usize,
+    version: i32,
+    flags: u64,
+) -> Option<&'static Hook> {
+    if let Some(hook) = hooks
+        .of(&CUDA)
+        .find(|hook| hook.known_real() == Some(answer) || hook.address() == answer)
     {
         return Some(hook);
     }
@@ -47,7 +56,7 @@ fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'st
         let (base, is_twin) = lookup_name(hook);
         base == name.to_bytes() && hook.since <= version && (wants_twin || !is_twin)
     };
-    let mut variants: Vec<&Hook> = Hook::of(&CUDA).filter(is_variant).collect();
+    let mut variants: Vec<&Hook> = hooks.of(&CUDA).filter(is_variant).collect();
     variants.sort_by_key(|hook| (!lookup_name(hook).1, hook.since));
     let newest = variants
         .iter()
@@ -55,8 +64,8 @@ fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'st
     // The oldest variant that is this very function: a driver answers for versions beyond its own.
     let same = variants
         .iter()
-        .find(|hook| ask_driver(name, hook.since, flags) == Some(answer));
-    if same.is_none() && ask_driver(name, newest.since, flags).is_some() {
+        .find(|hook| entry_point(name, hook.since, flags) == Some(answer));
+    if same.is_none() && entry_point(name, newest.since, flags).is_some() {
         log::say(format_args!(
             "{name:?} for CUDA {version} is newer than this vramcap, and is not accounted for"
         ));
@@ -65,15 +74,4 @@ fn hook_for(name: &CStr, answer: usize, version: i32, flags: u64) -> Option<&'st
     let hook = same.unwrap_or(newest);
     hook.adopt(answer);
     Some(hook)
-}
-
-fn ask_driver(name: &CStr, version: i32, flags: u64) -> Option<usize> {
-    let (mut function, mut status) = (0, 0);
-    // SAFETY: the pointers are valid, and inside a hook these calls go straight to the driver.
-    let found = unsafe {
-        super::table::cuGetProcAddress_v2(name.as_ptr(), &mut function, version, flags, &mut status)
-            == 0
-            || super::table::cuGetProcAddress(name.as_ptr(), &mut function, version, flags) == 0
-    };
-    (found && function != 0).then_some(function)
 }

@@ -4,7 +4,7 @@ use vramcap_core::units::Kind;
 
 use super::Call;
 use super::arguments::{In, Out, Word};
-use super::state::{after, existing_process, if_started_to_free, started_process, traced};
+use super::state::{after, existing_process, if_started_to_free, started_process, traced, watch};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::policy::Granted;
@@ -117,7 +117,7 @@ pub(super) fn create_pool(
     properties: In<CUmemPoolProps>,
 ) -> Outcome {
     let process = started_process()?;
-    call()?;
+    watch(call)?;
     pool.get()
         .zip(properties.get())
         .map_or(Ok(()), |(pool, properties)| {
@@ -134,6 +134,7 @@ pub(super) fn trim(call: impl Call, pool: CUmemoryPool) -> Outcome {
 }
 
 pub(super) fn synchronise(call: impl Call) -> Outcome {
+    let call = move || watch(call);
     after(call, |it| {
         it.reclaimer.synchronised();
         it.requests.synchronised();

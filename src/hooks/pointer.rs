@@ -9,7 +9,7 @@ use tracing::error;
 
 use super::Call;
 use super::arguments::{Out, Untyped};
-use super::state::existing_process;
+use super::state::{existing_process, watch};
 use crate::driver::abi::*;
 use crate::driver::{Outcome, memory};
 use crate::policy::SpilledRange;
@@ -85,7 +85,7 @@ pub(super) fn address_range(
 
 /// IPC and the like, which need one block of the driver's own.
 pub(super) fn share(call: impl Call, pointer: CUdeviceptr) -> Outcome {
-    spilled(pointer).map_or_else(call, |_| Err(cannot_be_shared()))
+    spilled(pointer).map_or_else(|| watch(call), |_| Err(cannot_be_shared()))
 }
 
 pub(super) fn cannot_be_shared() -> CUresult {

@@ -8,7 +8,7 @@ use super::Call;
 use super::entry::{guarded, is_inside_hook};
 use crate::driver::Outcome;
 use crate::driver::abi::{
-    CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_OUT_OF_MEMORY, CUdevice,
 };
 use crate::guest::lifetime::{self, ProcessState};
 use crate::guest::{caller, log, startup};
@@ -105,6 +105,20 @@ pub(super) fn if_started_to_free(
 /// Makes the call, and if it succeeds tells whatever is on record.
 pub(super) fn after(call: impl Call, tell: impl FnOnce(&'static Process)) -> Outcome {
     call().map(|()| existing_process().map_or((), tell))
+}
+
+/// Records it if `outcome` is the driver's running out of memory, on `device` or else in the current
+/// context. It is for calls that ask for no block.
+pub(super) fn watched(device: Option<CUdevice>, outcome: Outcome) -> Outcome {
+    if let (Err(code), Some(process)) = (outcome, existing_process()) {
+        process.requests.call_failed(device, code);
+    }
+    outcome
+}
+
+/// The handler of a call that is hooked for that alone.
+pub(super) fn watch(call: impl Call) -> Outcome {
+    watched(None, call())
 }
 
 pub(super) fn init(call: impl Call) -> Outcome {

@@ -10,7 +10,8 @@ use std::ffi::{c_char, c_void};
 use vramcap_core::units::Kind;
 
 use super::arguments::{Argument, Untyped};
-use super::{Hook, array, context, graph, info, lookup, memory, pointer, state, vmm};
+use super::entry::{Hook, Table};
+use super::{array, context, graph, info, lookup, memory, pointer, state, vmm};
 use crate::driver::abi::*;
 use crate::driver::{CUDA, NVML, outcome};
 use crate::policy::Origin;
@@ -23,8 +24,10 @@ macro_rules! hooks {
         #[allow(non_camel_case_types)]
         enum Row { $($($name,)*)* Count }
 
-        pub static HOOKS: [Hook; Row::Count as usize] = [$($(
-            Hook::new(concat!(stringify!($name), "\0"), &$library, $since, $name as *const ()),
+        pub static HOOKS: Table = Table(&ROWS);
+
+        static ROWS: [Hook; Row::Count as usize] = [$($(
+            Hook::new(concat!(stringify!($name), "\0"), &$library, $since, $name as *const (), Table(&ROWS)),
         )*)*];
 
         $($(
@@ -33,7 +36,7 @@ macro_rules! hooks {
                 type Original = unsafe extern "C" fn($($type),*) -> CUresult;
                 // SAFETY: `original` has this name, so this signature, and gets the caller's arguments.
                 let forward = move |original| unsafe { std::mem::transmute::<usize, Original>(original)($($argument),*) };
-                HOOKS[Row::$name as usize].enter(forward, move |original| {
+                ROWS[Row::$name as usize].enter(forward, move |original| {
                     $(
                         #[allow(unused_variables)]
                         // SAFETY: the caller keeps to NVIDIA's API.
@@ -60,9 +63,9 @@ hooks! {
         // Starting, and finding the rest
         cuInit since 2000 (flags: u32) => state::init();
         cuGetProcAddress since 11030 (name: *const c_char, function: *mut usize, version: i32, flags: u64)
-            => lookup::get_proc_address(name, function, version, flags);
+            => lookup::get_proc_address(HOOKS, name, function, version, flags);
         cuGetProcAddress_v2 since 12000 (name: *const c_char, function: *mut usize, version: i32, flags: u64, status: *mut u32)
-            => lookup::get_proc_address(name, function, version, flags);
+            => lookup::get_proc_address(HOOKS, name, function, version, flags);
 
         // What is shown
         cuMemGetInfo since 2000 (free: *mut u32, total: *mut u32) => info::memory(free, total);
@@ -258,6 +261,46 @@ hooks! {
             => memory::pin(size);
         cuMemHostRegister_v2 since 6050 (pointer: *mut c_void, size: usize, flags: u32)
             => memory::pin(size);
+
+        // Calls that ask for no block and can still run out of memory, only to record that
+        cuStreamCreate since 2000 (stream: *mut CUstream, flags: u32) => state::watch();
+        cuStreamCreateWithPriority since 5050 (stream: *mut CUstream, flags: u32, priority: i32)
+            => state::watch();
+        cuGreenCtxStreamCreate since 12050 (stream: *mut CUstream, green: CUgreenCtx, flags: u32, priority: i32)
+            => state::watch();
+        cuEventCreate since 2000 (event: *mut CUevent, flags: u32) => state::watch();
+        cuCtxEnablePeerAccess since 4000 (peer: CUcontext, flags: u32) => state::watch();
+        cuKernelSetAttribute since 12000 (attribute: u32, value: i32, kernel: CUkernel, device: CUdevice)
+            => state::watch();
+        cuKernelSetCacheConfig since 12000 (kernel: CUkernel, choice: u32, device: CUdevice)
+            => state::watch();
+        cuIpcGetEventHandle since 4010 (handle: *mut c_void, event: CUevent) => state::watch();
+        cuIpcOpenMemHandle since 4010 (address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: u32)
+            => state::watch();
+        cuIpcOpenMemHandle_v2 since 11000 (address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: u32)
+            => state::watch();
+        cuMemImportFromShareableHandle since 10020 (handle: *mut CUmemGenericAllocationHandle, shareable: *mut c_void, handle_type: u32)
+            => state::watch();
+        cuMemPoolSetAccess since 11020 (pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize)
+            => state::watch();
+        cuMemPoolExportToShareableHandle since 11020 (shareable: *mut c_void, pool: CUmemoryPool, handle_type: u32, flags: u64)
+            => state::watch();
+        cuMemPoolImportFromShareableHandle since 11020 (pool: *mut CUmemoryPool, shareable: *mut c_void, handle_type: u32, flags: u64)
+            => state::watch();
+        cuMemPoolImportPointer since 11020 (address: *mut CUdeviceptr, pool: CUmemoryPool, data: *mut c_void)
+            => state::watch();
+        cuMulticastCreate since 12010 (team: *mut CUmemGenericAllocationHandle, properties: *const c_void)
+            => state::watch();
+        cuMulticastAddDevice since 12010 (team: CUmemGenericAllocationHandle, device: CUdevice)
+            => state::watch();
+        cuMulticastBindMem since 12010 (team: CUmemGenericAllocationHandle, at: usize, handle: CUmemGenericAllocationHandle, offset: usize, size: usize, flags: u64)
+            => state::watch();
+        cuMulticastBindMem_v2 since 13010 (team: CUmemGenericAllocationHandle, device: CUdevice, at: usize, handle: CUmemGenericAllocationHandle, offset: usize, size: usize, flags: u64)
+            => state::watch();
+        cuMulticastBindAddr since 12010 (team: CUmemGenericAllocationHandle, at: usize, address: CUdeviceptr, size: usize, flags: u64)
+            => state::watch();
+        cuMulticastBindAddr_v2 since 13010 (team: CUmemGenericAllocationHandle, device: CUdevice, at: usize, address: CUdeviceptr, size: usize, flags: u64)
+            => state::watch();
 
         // What a spilled block must answer as one block of device memory
         cuPointerGetAttribute since 4000 (value: *mut c_void, attribute: u32, address: CUdeviceptr)

@@ -3,7 +3,9 @@
 use super::Call;
 use super::arguments::{In, Out};
 use super::pointer::cannot_be_shared;
-use super::state::{after, existing_process, if_started, if_started_to_free, started_process};
+use super::state::{
+    after, existing_process, if_started, if_started_to_free, started_process, watch, watched,
+};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::driver::memory::MemoryHandle;
@@ -67,13 +69,14 @@ pub(super) fn map(
     offset: usize,
     handle: MemoryHandle,
 ) -> Outcome {
-    if_started(call, |it| {
+    let mapped = if_started(call, |it| {
         it.requests.mapping_began();
         it.memory
             .vmm
             .map(address, size as u64, offset as u64, handle, call)
             .inspect(|()| it.trace.asked(Ok(()), size as u64, || address))
-    })
+    });
+    watched(None, mapped)
 }
 
 pub(super) fn unmap(call: impl Call, address: CUdeviceptr, size: usize) -> Outcome {
@@ -92,7 +95,7 @@ pub(super) fn set_access(
     count: usize,
 ) -> Outcome {
     refuse_if_plain(address)?;
-    call().or_else(|code| {
+    let outcome = call().or_else(|code| {
         // A count beyond any number of devices is what the driver objected to.
         let process = existing_process().filter(|_| count <= 1024).ok_or(code)?;
         process
@@ -100,14 +103,17 @@ pub(super) fn set_access(
             .vmm
             .set_access_piecewise(address, size as u64, &access.to_vec(count))
             .unwrap_or(Err(code))
-    })
+    });
+    // Virtual memory needs no current context, so the device is the first that was to get access.
+    let first = (count > 0).then(|| access.get()).flatten();
+    watched(first.and_then(|it| it.location.device()), outcome)
 }
 
 pub(super) fn map_tiles(call: impl Call, operations: Out<CUarrayMapInfo>, count: u32) -> Outcome {
     if_started(call, |it| {
         it.memory
             .vmm
-            .map_tiles(&operations.to_vec(count as usize), call)
+            .map_tiles(&operations.to_vec(count as usize), || watch(call))
     })
 }
 
@@ -128,6 +134,6 @@ pub(super) fn properties(
 pub(super) fn export(call: impl Call, handle: MemoryHandle) -> Outcome {
     match existing_process().and_then(|it| it.memory.vmm.spilled_properties(handle)) {
         Some(properties) if properties.requestedHandleTypes == 0 => Err(cannot_be_shared()),
-        _ => call(),
+        _ => watch(call),
     }
 }

@@ -18,6 +18,8 @@ mod refusals;
 
 mod admit;
 
+mod shortage;
+
 mod memory;
 
 mod overhead;

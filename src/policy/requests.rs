@@ -12,6 +12,7 @@ use super::device::{Card, Cards};
 use super::lifecycle::Lifecycle;
 use super::memory::{Backing, Graphs, Memory, Pool};
 use super::refusals::{Denial, Refusals};
+use super::shortage;
 use super::spill::{self, Spill};
 use crate::driver::abi::*;
 use crate::driver::memory::{MemoryHandle, pool};
@@ -39,7 +40,7 @@ impl Requests {
     ) -> Outcome<Granted<CUdeviceptr>> {
         let is_free = size == 0 || (kind == Kind::Managed && self.managed == Managed::Ignore);
         let Some(context) = self.lifecycle.current()?.filter(|_| !is_free) else {
-            return call().map(|_| Granted::ByDriver);
+            return self.uncharged(|| call().map(|(address, _)| address));
         };
         let request = self.admission.request(context.card, size, kind);
         let place = |request: &Request| {
@@ -76,7 +77,11 @@ impl Requests {
             self.pool_for(named, stream)?
         };
         let Some(pool) = pool else {
-            return call().map(|_| Granted::ByDriver);
+            // A pool that is not ours to charge is on the host, unless this is a capture.
+            return match is_free || self.managed == Managed::Ignore {
+                true => self.uncharged(call),
+                false => self.on_host(size, call),
+            };
         };
         let is_managed = pool.backing == Backing::Managed;
         let kind = if is_managed {
@@ -209,7 +214,7 @@ impl Requests {
             .card_of(properties.location.device())?
             .filter(|_| size > 0)
         else {
-            return call().map(|_| Granted::ByDriver);
+            return self.on_host(size, call);
         };
         let segments = &self.memory.segments;
         let mut request = self.admission.request(card, size, Kind::Vmm);
@@ -247,7 +252,9 @@ impl Requests {
         levels: Option<u32>,
         call: impl Fn() -> Outcome<usize>,
     ) -> Outcome {
-        match self.lifecycle.current()? {
+        // Sparse and deferred arrays are backed by handles, which are charged on their own.
+        let has_memory = shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) == 0;
+        match self.lifecycle.current()?.filter(|_| has_memory) {
             Some(context) => self.memory.arrays.create(
                 (self.admission, &self.memory.blocks),
                 context,
@@ -255,7 +262,7 @@ impl Requests {
                 levels,
                 call,
             ),
-            None => call().map(drop),
+            None => self.uncharged(call).map(drop),
         }
     }
 
@@ -265,6 +272,26 @@ impl Requests {
             .arrays
             .destroy(&self.memory.blocks, handle, call);
         known.unwrap_or_else(|| self.memory.vmm.destroy_tiled_array(handle, call))
+    }
+
+    /// A call that asks for no block has failed, on `device` or else in the current context.
+    pub fn call_failed(&self, device: Option<CUdevice>, code: CUresult) {
+        shortage::note(self.cards, self.admission, device, code);
+    }
+
+    /// Makes a call for memory that is not charged, of which the driver can still run out.
+    fn uncharged<T>(&self, call: impl Fn() -> Outcome<T>) -> Outcome<Granted<T>> {
+        let made = call().inspect_err(|code| self.call_failed(None, *code));
+        made.map(|_| Granted::ByDriver)
+    }
+
+    /// The same for the program's own handles and pools on the host, which are pinned memory.
+    fn on_host<T>(&self, size: u64, call: impl Fn() -> Outcome<T>) -> Outcome<Granted<T>> {
+        let made = call();
+        if let Ok(_) | Err(CUDA_ERROR_OUT_OF_MEMORY) = made {
+            self.pinning_ended(size, made.as_ref().map(drop).map_err(|code| *code));
+        }
+        made.map(|_| Granted::ByDriver)
     }
 
     /// The program has asked for pinned host memory, which is not charged.

@@ -17,8 +17,8 @@ use super::trampolines::{Verdict, trampoline};
 use crate::driver::{CUDA, Library, NVML};
 use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, DLOPEN, Handle};
-use crate::guest::log;
-use crate::hooks::{Hook, guarded, has_started, is_inside_hook};
+use crate::guest::{copies, log};
+use crate::hooks::{HOOKS, Hook, guarded, has_started, is_inside_hook};
 
 const PAGE: usize = 4096;
 
@@ -37,7 +37,7 @@ unsafe extern "C" fn decide_dlopen(
     _: usize,
 ) -> Verdict {
     LOADS.fetch_add(1, Relaxed);
-    let is_deep = flags & libc::RTLD_DEEPBIND != 0;
+    let is_deep = flags & libc::RTLD_DEEPBIND != 0 && !copies::is_standing_by();
     let matters = is_deep
         || UNASKED
             .iter()
@@ -61,7 +61,7 @@ fn give_way_to(path: &CStr) {
         let is_other = || path.to_bytes().contains(&b'/') && Handle::loaded(path).is_none();
         if is_named && is_unasked.swap(false, Relaxed) && !has_started() && is_other() {
             let _ = object_of(library).map(|object| redirect(library, object, Hook::real));
-            Hook::forget(library);
+            HOOKS.forget(library);
             library.let_go();
             let wanted = library.load_from(path);
             let _ = wanted.map(|handle| redirect_library(library, handle));
@@ -98,11 +98,11 @@ fn names_the_driver(plugin: &CStr) -> bool {
 }
 
 fn object_of(library: &'static Library) -> Option<&'static Object> {
-    loader::object_at(Hook::of(library).find_map(Hook::real)?)
+    loader::object_at(HOOKS.of(library).find_map(Hook::real)?)
 }
 
 fn redirect_library(library: &'static Library, handle: Handle) -> bool {
-    Hook::resolve(library, handle);
+    HOOKS.resolve(library, handle);
     let Some(object) = object_of(library) else {
         return false;
     };
@@ -113,7 +113,7 @@ fn redirect_library(library: &'static Library, handle: Handle) -> bool {
         .ok()
         .and_then(|path| Handle::load(&path));
     let copy = copy.and_then(|copy| {
-        Hook::of(library).find_map(|hook| {
+        HOOKS.of(library).find_map(|hook| {
             copy.symbol(hook.name)
                 .filter(|found| *found != hook.address())
         })
@@ -125,7 +125,8 @@ fn redirect_library(library: &'static Library, handle: Handle) -> bool {
 }
 
 fn redirect(library: &'static Library, object: &Object, to: fn(&Hook) -> Option<usize>) -> bool {
-    Hook::of(library)
+    HOOKS
+        .of(library)
         .filter(|hook| hook.real().is_some())
         .all(|hook| {
             let Some((symbol, target)) = object.definition(hook.name).zip(to(hook)) else {

@@ -9,8 +9,8 @@ use super::runtime::Shim;
 use super::trampolines::{Verdict, trampoline};
 use crate::driver::{CUDA, NVML};
 use crate::guest::loader::{self, DLSYM, DLVSYM, Handle, LoaderFunction};
-use crate::guest::thread;
-use crate::hooks::{Hook, is_inside_hook};
+use crate::guest::{copies, thread};
+use crate::hooks::{HOOKS, Hook, is_inside_hook};
 
 trampoline!(dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void => decide_dlsym);
 trampoline!(dlvsym(handle: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void => decide_dlvsym);
@@ -33,6 +33,7 @@ unsafe extern "C" fn decide_dlvsym(
 ) -> Verdict {
     // SAFETY: the name is a C string, or null.
     let asked = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    let asked = asked.filter(|_| !copies::is_standing_by());
     match asked.and_then(|name| LoaderFunction::ours_for(name, caller)) {
         Some(ours) => Verdict::answer(ours),
         // SAFETY: these are the arguments of a call to dlvsym.
@@ -56,7 +57,7 @@ unsafe fn decide(
             (*name == b'c' as c_char && *name.add(1) == b'u' as c_char)
                 || (*name == b'n' as c_char && *name.add(1) == b'v' as c_char)
         };
-    if may_be_ours {
+    if may_be_ours && !copies::is_standing_by() {
         // SAFETY: as the caller promises.
         let (name, version) = unsafe {
             (
@@ -85,7 +86,7 @@ fn answer(lookup: &Lookup<'_>) -> Option<usize> {
     ) {
         return None;
     }
-    let answer = || match Hook::named(lookup.name) {
+    let answer = || match HOOKS.named(lookup.name) {
         Some(hook) => answer_for_hook(lookup, hook),
         None => Shim::named(lookup.name)?.answer(lookup),
     };

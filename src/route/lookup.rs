@@ -49,8 +49,7 @@ impl Lookup<'_> {
                 Some(found) => return Found::Local(found),
             }
         }
-        Handle::NEXT
-            .symbol(self.name)
+        loader::behind_us(self.name)
             .map(Found::Global)
             .or_else(|| self.in_callers_scope().map(Found::Local))
             .unwrap_or(Found::Nothing)
@@ -60,6 +59,7 @@ impl Lookup<'_> {
         let caller = loader::object_at(self.caller).filter(|_| self.is_global())?;
         loader::symbol_in(caller.path(), self.name)
             .or_else(|| loader::in_siblings_of(caller, self.name))
+            .filter(|found| !loader::is_in_other_copy(*found))
     }
 
     /// Leaves no error of ours pending.
@@ -68,8 +68,10 @@ impl Lookup<'_> {
         address
     }
 
-    /// Ends with a real lookup that fails, so that `dlerror` has its answer.
+    /// Ends with a real lookup that fails, in the C library, so that `dlerror` has its answer.
     pub fn fail(&self) -> usize {
-        Handle::NEXT.look_up(self.name, self.version) as usize
+        let glibc = elf::initial_objects().find(|object| object.is_glibc());
+        let glibc = glibc.and_then(|object| Handle::loaded(object.path()));
+        glibc.map_or(0, |it| it.look_up(self.name, self.version) as usize)
     }
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::lookup::{Found, Lookup};
 use super::trampolines::{Verdict, trampoline};
 use crate::guest::address::Address;
+use crate::guest::copies;
 use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, Handle, keep_loaded};
 use crate::hooks;
@@ -121,7 +122,7 @@ impl Shim {
     /// A later preload comes first, as it would without us; then the caller's own runtime, whose
     /// version it was linked to; then a global one.
     fn in_scope_of(&self, caller: usize) -> Option<usize> {
-        let global = Handle::NEXT.symbol(self.name);
+        let global = loader::behind_us(self.name);
         let caller = loader::object_at(caller);
         let is_preload = |found: &usize| {
             loader::object_at(*found).is_some_and(|object| {
@@ -143,13 +144,18 @@ impl Shim {
     }
 
     fn defined_for(&self, path: &CStr) -> Option<usize> {
-        loader::symbol_in(path, self.name).filter(|found| *found != self.address())
+        loader::symbol_in(path, self.name).filter(|found| !self.is_at(*found))
+    }
+
+    /// In this copy of the library or in another, which would send the call back.
+    fn is_at(&self, address: usize) -> bool {
+        address == self.address() || loader::is_in_other_copy(address)
     }
 
     /// For a library that leaves it to its plugin to bring a runtime in.
     fn of_siblings(&self, caller: &Object) -> Option<usize> {
         loader::in_siblings_of(caller, self.name)
-            .filter(|found| *found != self.address())
+            .filter(|found| !self.is_at(*found))
             .inspect(keep_loaded)
     }
 
@@ -206,6 +212,7 @@ unsafe fn get_properties(target: usize, properties: *mut u8, device: c_int) -> c
     let total: *mut u64 = properties.wrapping_add(TOTAL_GLOBAL_MEM_OFFSET).cast();
     if code == 0
         && !properties.is_null()
+        && !copies::is_standing_by()
         && let Some(shown) = hooks::shown_total(device)
     {
         // SAFETY: the runtime has just filled the struct in, and every version has this field.

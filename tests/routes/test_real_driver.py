@@ -7,6 +7,7 @@ import sys
 import tomllib
 
 import pytest
+from support import DEPS
 from support.compile import compile_program, cuda_headers
 from support.routes import DEEPBIND, LOCAL, ROUTES, hosting, output_of
 from support.runtimes import real_runtime_client, real_runtime_plugin
@@ -84,9 +85,9 @@ def test_hooks_are_declared_since_the_version_at_which_the_driver_serves_them(be
     } == served
 
 
-def excuses():
+def excuses(kind="unhooked"):
     """Each name that is excused, which stands for all of its forms."""
-    groups = tomllib.loads((ROUTES / "unhooked.toml").read_text())["unhooked"]
+    groups = tomllib.loads((ROUTES / "unhooked.toml").read_text())[kind]
     assert all(group["reason"].strip() for group in groups)
     return {name for group in groups for name in group["names"]}
 
@@ -117,6 +118,20 @@ def test_every_memory_call_of_the_newest_header_is_hooked_or_excused(bench):
     declared = declared_entry_points()
     assert {"cuLogicalEndpointBindMem", "cuMemAlloc", "cuMemAllocAsync_ptsz"} <= declared
     assert unexplained(declared, driver_functions(bench.library)) == set()
+
+
+def test_every_call_that_the_header_says_can_run_out_of_memory_is_hooked_or_excused(bench):
+    [header] = (DEPS / "cuda-13").glob("nvidia/*/include/cuda.h")
+    comments = re.findall(r"(?s)/\*\*(.*?)\*/\s*([^;/]*)", header.read_text())
+    calls = {
+        found[1]
+        for comment, declaration in comments
+        if "CUDA_ERROR_OUT_OF_MEMORY" in comment
+        and (found := re.search(r"CUDAAPI (cu[A-Za-z0-9]+)", declaration))
+    }
+    assert {"cuMemAlloc", "cuStreamCreate", "cuMulticastBindMem"} <= calls
+    unhooked = calls - driver_functions(bench.library)
+    assert unhooked | {"cuMemAddressReserve"} == excuses("unrecorded")
 
 
 def test_no_excuse_is_stale(bench):

@@ -28,10 +28,6 @@ impl Arrays {
         levels: Option<u32>,
         call: impl Fn() -> Outcome<usize>,
     ) -> Outcome {
-        // These are backed by handles, which are charged on their own.
-        if shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
-            return call().map(drop);
-        }
         let size = memory::array_size(shape, levels, context.card.device())
             .unwrap_or_else(|_| estimate(&shape, levels));
         if !(1..ABSURD).contains(&size) {

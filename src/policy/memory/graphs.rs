@@ -19,7 +19,7 @@ use crate::policy::admit::{Admission, Request};
 use crate::policy::base::{ABSURD, lock};
 use crate::policy::device::{Card, Cards, PerCard};
 use crate::policy::refusals::Denial;
-use crate::policy::unsettled;
+use crate::policy::{shortage, unsettled};
 
 /// The step in which the footprint is believed to grow.
 const CHUNK: u64 = 32 * MIB;
@@ -168,7 +168,7 @@ impl Graphs {
         let plan = self.plan(graph)?;
         let executable = match upload_in {
             Some(stream) => self.back(&plan, stream::identity(stream), call)?,
-            None => call()?,
+            None => self.unplanned(call)?,
         };
         let has_memory = !plan.needs.is_empty() || !plan.frees.is_empty();
         let mut plans = lock(&self.plans);
@@ -191,7 +191,7 @@ impl Graphs {
         call: impl Fn() -> Outcome,
     ) -> Outcome {
         let Some(plan) = lock(&self.plans).get(&executable).cloned() else {
-            return call();
+            return self.unplanned(call);
         };
         let stream = stream::identity(stream);
         self.back(&plan, stream, call)?;
@@ -211,10 +211,15 @@ impl Graphs {
             .for_each(|footprint| lock(footprint).forget(address));
     }
 
+    /// Makes a call that backs no allocation node. The driver needs memory for the graph itself too.
+    fn unplanned<T>(&self, call: impl Fn() -> Outcome<T>) -> Outcome<T> {
+        call().inspect_err(|code| shortage::note(self.cards, self.admission, None, *code))
+    }
+
     /// Makes a call that gives a graph its memory, unless that cannot fit.
     fn back<T>(&self, plan: &Plan, stream: usize, call: impl Fn() -> Outcome<T>) -> Outcome<T> {
         let Some((largest, others)) = plan.needs.split_first() else {
-            return call();
+            return self.unplanned(call);
         };
         let is_repeat = plan.last_stream.load(Relaxed) == stream.wrapping_add(1);
         let others = others

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use tracing::trace;
 use vramcap_core::account::Charge;
 use vramcap_core::units::Kind;
 
@@ -123,6 +124,7 @@ impl Vmm {
             }
             placed => placed?,
         };
+        trace!("made a handle of {size} bytes");
         let charge = Charge::of(claim, Kind::Vmm, request.holder(size));
         self.add_reference(handle, Arc::new(Allocation::OnCard(charge)));
         Ok(())
@@ -135,7 +137,7 @@ impl Vmm {
         handle
     }
 
-    /// Whatever the value stood for before was released without our seeing it.
+    /// If the handle is on record for other memory, that was released in a way that no hook saw.
     fn add_reference(&self, handle: MemoryHandle, allocation: Arc<Allocation>) {
         let mut record = lock(&self.record);
         let count = match record.handles.get(&handle) {
