@@ -203,7 +203,7 @@ def test_the_primary_context_ends_at_a_reset_or_its_last_release(program, end, s
     assert agreed(program.use()) == survives
 
 
-def test_many_rounds_leave_no_drift_and_no_growth(program):
+def test_a_million_rounds_leave_no_drift_and_no_growth(program):
     program.python("""
 driver, pointer = cuda(""), ctypes.c_uint64()
 def rounds(count):
@@ -213,6 +213,6 @@ def rounds(count):
     return int(open("/proc/self/statm").read().split()[1]) * 4096
 """)
     resident = program.python("result = rounds(10_000)")
-    assert program.python("result = rounds(200_000)") - resident < 48 * KIB
+    assert program.python("result = rounds(1_000_000)") - resident < 48 * KIB
     assert agreed(program) == 0
     program.alloc(LIMIT)

@@ -10,7 +10,6 @@ import struct
 import subprocess
 import sys
 import threading
-import time
 from ctypes import byref, c_int, c_uint64, c_void_p
 
 import pynvml
@@ -295,11 +294,13 @@ def test_injected_failure_skips_repeats_and_changes_nothing(cu):
 
 @scenario(shared=True)
 def test_memory_ends_with_its_process_and_not_with_descriptors_or_children(cu):
+    test_ended, test_ends = os.pipe()
+
     def holder():
         cu.start()
         cu.get("cuMemAlloc_v2", 5 * GIB)
         assert succeeds(fork(lambda: os._exit(cu.code("cuInit", 0) != 3)))
-        fork(lambda: time.sleep(2))
+        fork(lambda: (os.close(test_ends), os.read(test_ended, 1)))
         os.closerange(3, 4096)
         os.kill(os.getpid(), signal.SIGSTOP)
         os.execvp("sh", ["sh", "-c", "kill -STOP $$"])
@@ -317,20 +318,27 @@ def test_memory_ends_with_its_process_and_not_with_descriptors_or_children(cu):
 
 @scenario(shared=True, CARDS="10GiB")
 def test_racing_processes_can_be_stopped_and_killed(cu):
+    started, has_started = os.pipe()
+
     def racer():
         cu.start()
+        os.write(has_started, b".")
         while True:
             if cu.code("cuMemAlloc_v2", byref(address := c_uint64()), 3 * GIB) == 0:
                 cu.do("cuMemFree_v2", address)
 
-    racers = [fork(racer) for _ in range(6)]
+    def start_racer():
+        pid = fork(racer)
+        os.read(started, 1)
+        return pid
+
+    racers = [start_racer() for _ in range(6)]
     try:
         for _ in range(150):
             os.kill(random.choice(racers), signal.SIGSTOP)
             os.kill(racers[0], signal.SIGKILL)
             assert os.WIFSIGNALED(os.waitpid(racers.pop(0), 0)[1])
-            racers.append(fork(racer))
-            time.sleep(0.005)
+            racers.append(start_racer())
             assert cu.read("used") in (0, 3 * GIB, 6 * GIB, 9 * GIB)
     finally:
         for pid in racers:
@@ -467,13 +475,10 @@ def test_every_death_among_128_shows_at_once(bench):
             kill_and_wait(pid)
 
 
-def test_a_crowd_starts_quickly_and_its_dead_refuse_nobody(bench):
-    last = bench.start().use()
+def test_a_crowd_starts_with_little_work_and_its_dead_refuse_nobody(bench):
+    last, before = bench.start().use(), os.times()
     with onlookers(bench, 1030) as parent:
-        start = time.monotonic()
         pids = sorted(parent.stdout.readline().split(), key=int)
-        # Far above the usual time, and far below that of probing everybody for every figure.
-        assert time.monotonic() - start < 20
         assert last.figure("used") == 1030 * 2 * MIB
         kill_and_wait(pids[0])
         last.free(last.alloc(12 * GIB - 1029 * 2 * MIB))
@@ -482,6 +487,10 @@ def test_a_crowd_starts_quickly_and_its_dead_refuse_nobody(bench):
         parent.stdin.close()
         parent.wait()
         assert last.figure("used") == 0
+    # Processor time, which other programs do not add to. This is far above the usual, and far below
+    # that of probing everybody for every figure.
+    after = os.times()
+    assert sum(after[2:4]) - sum(before[2:4]) < 40
 
 
 def table():

@@ -18,7 +18,7 @@ LEAKS = ["--leak-check=full", "--show-leak-kinds=definite", "--errors-for-leak-k
 DESKTOP_CARD = {"sim_cards": "12227MiB", "sim_desktop": "1500MiB", "headroom": "256MiB"}
 # The replay, its card and settings, and whether its job finishes.
 REPLAYS = [
-    ("wsl-build --handles many", DESKTOP_CARD | {"sim_cards": "2GiB"}, True),
+    ("wsl-build --share --handles many", DESKTOP_CARD | {"sim_cards": "2GiB"}, True),
     ("wsl-build --fixed", DESKTOP_CARD | {"spill": "4GiB"}, True),
     ("tactics", {"sim_cards": "24564MiB", "limit": "10GiB"}, True),
     ("huge-context", {"sim_cards": "143771MiB", "limit": "90%"}, False),
