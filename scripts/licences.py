@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 TARGET = "x86_64-unknown-linux-gnu"
+NOTICES = "LICEN", "NOTICE", "COPYRIGHT"
 
 
 def cargo(arguments: str) -> str:
@@ -23,7 +24,7 @@ def main() -> None:
         if crate not in linked or package["source"] is None:
             continue
         files = sorted(Path(package["manifest_path"]).parent.iterdir())
-        named = (file for file in files if file.name.upper().startswith(("LICEN", "NOTICE")))
+        named = (file for file in files if file.name.upper().startswith(NOTICES))
         texts = [file.read_text(encoding="utf-8").strip() for file in named if file.is_file()]
         for text in texts or [f"{package['license']}; see {package['repository']}"]:
             crates_by_text[text].append(crate)

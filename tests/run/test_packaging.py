@@ -1,6 +1,6 @@
 """The command's help, completions and man pages, and where it puts its libraries.
 
-scripts/check-install tries the ways of installing.
+scripts/check-release and scripts/check-install try the ways of installing.
 """
 
 import os
