@@ -31,6 +31,17 @@ class Nvml:
         self.call("nvmlSystemGetDriverVersion", text, len(text))
         return text.value.decode()
 
+    def every_uuid(self) -> list[str]:
+        """Of all the machine's cards, by NVML's numbers, and without the prefix."""
+        count, device, text = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(96)
+        self.call("nvmlDeviceGetCount_v2", ctypes.byref(count))
+        uuids = []
+        for index in range(count.value):
+            self.call("nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(device))
+            self.call("nvmlDeviceGetUUID", device, text, len(text))
+            uuids.append(text.value.decode().removeprefix("GPU-"))
+        return uuids
+
     def memory(self) -> dict[str, int]:
         raw = ctypes.create_string_buffer(struct.pack("<I", 0x02000028), 40)
         self.call("nvmlDeviceGetMemoryInfo_v2", self.device, raw)

@@ -87,6 +87,7 @@ def test_every_check_fails_when_nothing_is_enforced(bench):
     run = gpu_check(bench, "--dry-run", *CHECKS, vramcap=enforcing_nothing(bench))
     assert run.returncode == 1
     results = {name: status for name, status in statuses(bench).items() if "pytorch" not in name}
+    assert results.pop("framework/vllm") == "skipped"
     del results["route/doctor"]  # It sets up its own preload.
     assert set(results.values()) == {"failed"}, results
 
@@ -105,14 +106,43 @@ def test_a_pytorch_case_fails_when_nothing_is_enforced(bench):
     assert run.returncode == 1 and "over the limit" in run.stdout
 
 
+@pytest.mark.clients
+@pytest.mark.timeout(900)
+def test_the_vllm_case_passes_with_real_vllm(bench):
+    run = gpu_check(bench, "--simulate", "framework/vllm", python=DEPS / "vllm/bin/python")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert statuses(bench) == {"framework/vllm": "passed"}
+
+
+def test_the_experiments_tell_wsl_from_linux(bench):
+    cases = ["driver/running-out", "driver/two-free", "driver/free-follows", "driver/first-launch"]
+    run = gpu_check(bench.configure(sim_blind=1), "--simulate", "rtx5070-wsl", *cases)
+    assert run.returncode == 0, run.stdout + run.stderr
+    results = written(bench)["results"]
+    facts = {name: list(entry["facts"].values()) for name, entry in results.items()}
+    assert facts["driver/running-out"] == ["cuMemCreate gave 2", "cuMemSetAccess gave 600"]
+    assert facts["driver/two-free-figures"] == ["higher"]
+    assert set(facts["driver/free-follows-processes"]) == {None}
+    assert results["driver/first-launch"]["figures"]["first context"]["nvml"] == 64 * MIB
+
+
+def test_every_cards_number_is_tried(bench):
+    assert gpu_check(bench, "--simulate", "a100,h100", "driver/device-numbers").returncode == 0
+    entry = written(bench)["results"]["driver/device-numbers"]
+    assert (entry["figures"]["cards"], *entry["facts"].values()) == (2, True)
+
+
 def test_the_dry_run_goes_through_the_frameworks_that_need_a_gpu(bench):
     run = gpu_check(bench, "--dry-run", "framework/jax", "framework/cupy")
     assert run.returncode == 0, run.stdout + run.stderr
     assert list(statuses(bench).values()) == ["dry run"] * 2
 
 
-@pytest.mark.parametrize(("api", "asks_for_vmm"), [("8.6", "no"), ("10.0", "yes")])
-def test_the_tensorrt_case_runs_with_each_api(bench, api, asks_for_vmm):
+@pytest.mark.parametrize(
+    ("api", "asks_for_vmm", "grows"),
+    [("8.6", "no", "in one piece"), ("10.0", "yes", "matrix by matrix")],
+)
+def test_the_tensorrt_case_runs_with_each_api(bench, api, asks_for_vmm, grows):
     run = gpu_check(bench.configure(STAND_IN_TENSORRT=api), "--dry-run", "tensorrt")
     assert run.returncode == 0, run.stdout + run.stderr
     # What the stand-in does, and nothing about TensorRT.
@@ -120,6 +150,7 @@ def test_the_tensorrt_case_runs_with_each_api(bench, api, asks_for_vmm):
     assert entry["status"] == "dry run"
     assert entry["answers"] == {
         "its size follows": "the model",
+        "its weights' buffer grows": grows,
         "asks when free is low": {"no setting": "yes", "headroom": "yes", "spill": "yes"},
         "asks before it uses virtual memory": asks_for_vmm,
     }
@@ -136,6 +167,8 @@ def test_the_tensorrt_case_can_give_its_other_answers():
     assert tensorrt.what_it_follows(run(8 * GIB), run(GIB, 4 * GIB), run(8 * GIB)) == "the card"
     assert tensorrt.what_it_follows(run(GIB), run(GIB), run(GIB)) == "neither"
     assert tensorrt.whether_it_asks(run(GIB)) == "no"
+    for handles, answer in [({16 * MIB: 64}, "in other steps"), ({}, "not in virtual memory")]:
+        assert tensorrt.how_it_grows({"constants": GIB, "handles by size": handles}) == answer
     without, using = (run(GIB) | {"virtual memory": used} for used in (False, True))
     assert tensorrt.whether_it_asks_for_vmm(without, without) == "it used none anyway"
     assert tensorrt.whether_it_asks_for_vmm(using, without) == "yes, and then it fails"

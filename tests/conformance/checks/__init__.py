@@ -1,6 +1,6 @@
 """vramcap on top of the driver. Each check passes or fails, by what NVML shows from outside."""
 
-from . import cost, frameworks, limits, replays, routes, runtime, spill, tensorrt
+from . import cost, frameworks, limits, replays, routes, runtime, spill, tensorrt, vllm
 
 CASES = [
     *routes.CASES,
@@ -10,5 +10,6 @@ CASES = [
     *runtime.CASES,
     *frameworks.CASES,
     *cost.CASES,
+    *vllm.CASES,
     *tensorrt.CASES,
 ]

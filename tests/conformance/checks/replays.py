@@ -7,9 +7,9 @@ from .judge import CAPPED, LIMIT, expect_under_limit
 from .limits import occupy
 
 
-def wsl_build(machine: Machine, handles: str) -> Json:
+def share_of_total(machine: Machine, handles: str) -> Json:
     """Another process stands in for the desktop, with an eighth of the card."""
-    command = [str(machine.replay), "wsl-build", "--handles", handles]
+    command = [str(machine.replay), "wsl-build", "--share", "--handles", handles]
     runs: list[Run] = []
     machine.job(
         occupy,
@@ -32,7 +32,8 @@ def under_limit(machine: Machine, arguments: str, finishes: bool) -> Json:
 
 
 CASES = [
-    *(Case(f"replay/wsl-build-{handles}", wsl_build, (handles,)) for handles in ("one", "many")),
+    *(Case(f"replay/wsl-build-{it}", share_of_total, (it,)) for it in ("one", "many")),
+    Case("replay/wsl-build-weights", under_limit, ("wsl-build", False)),
     Case("replay/tactics", under_limit, ("tactics", True)),
     Case("replay/pool-leak", under_limit, ("pool-growth --pace 10", False)),
     Case("replay/pool-idle", under_limit, ("pool-growth --pace 10 --idle --requests 40", True)),

@@ -59,10 +59,10 @@ def numpy() -> Names:
 
 
 def tensorrt() -> Names:
-    """Its build asks for the model's constants in one block, whatever is free.
+    """Its build asks for the model's constants, whatever is free.
 
     STAND_IN_TENSORRT=8.6 gives that version's API. So that both answers are met, only the newer one
-    asks whether the card has virtual memory management; that is made up.
+    asks whether the card has virtual memory management, and asks matrix by matrix; that is made up.
     """
     version = os.environ.get("STAND_IN_TENSORRT", "10.0")
     is_old = version.startswith("8.")
@@ -77,10 +77,11 @@ def tensorrt() -> Names:
             raise ValueError(f"flags {flags} do not give a plain explicit batch in {version}")
         return network
 
-    def build(network: object, config: object) -> int | None:
+    def build(network: object, config: object) -> list[int] | None:
         has_vmm = is_old or cuda().get("cuDeviceGetAttribute", VMM_SUPPORTED, 0)
+        allocate = cuda().create if has_vmm else cuda().alloc
         try:
-            return (cuda().create if has_vmm else cuda().alloc)(4 * sum(counts))
+            return [allocate(4 * count) for count in ([sum(counts)] if is_old else counts)]
         except OutOfMemory:
             return None
 

@@ -1,10 +1,12 @@
 """How a TensorRT build asks for memory. Measured, not judged; it has never run on a GPU.
 
-It answers three questions that decide which setting helps a build that runs out of memory: whether
-the size that TensorRT asks for follows the card or the model, whether it asks at all when `free` is
-too low, and whether it asks if the card has virtual memory management before it uses that.
+It answers four questions that decide which setting helps a build that runs out of memory: whether
+the size that TensorRT asks for follows the card or the model, whether its buffer for the weights grows
+matrix by matrix, whether it asks at all when `free` is too low, and whether it asks if the card has
+virtual memory management before it uses that.
 """
 
+import collections
 import dataclasses
 import json
 import re
@@ -74,9 +76,10 @@ def used_virtual_memory(device: Json) -> bool:
 
 def measure(machine: Machine, size: int, flags: str = "") -> Json:
     """A build that aborts has still been measured, so its exit status is only recorded."""
-    report = machine.scratch / "tensorrt.json"
+    report, log = machine.scratch / "tensorrt.json", machine.scratch / "tensorrt.log"
     report.unlink(missing_ok=True)
-    words = ["--report", str(report), *flags.split()]
+    log.write_text("")
+    words = ["--report", str(report), "--log", "trace", "--log-file", str(log), *flags.split()]
     job = machine.call(build, machine.dry_run, size)
     run = machine.execute([machine.vramcap, "run", *words, "--", *job])
     run.raise_if_skipped()
@@ -85,6 +88,8 @@ def measure(machine: Machine, size: int, flags: str = "") -> Json:
     expect(devices and "Traceback" not in run.output, run.describe())
     seen = {key: devices[0][key] for key in ("peak", "spilled_peak", "refusals", "largest_refused")}
     seen["virtual memory"] = used_virtual_memory(devices[0])
+    handles = re.findall(r"made a handle of (\d+) bytes", log.read_text())
+    seen["handles by size"] = dict(collections.Counter(handles).most_common(20))
     said = [line for line in run.output.splitlines() if re.search(r"(?i)memory|\[E\]", line)]
     ending = {"exit status": run.status, "built": False, "said": said[-5:]}
     return {"constants": size, "nvml peak": run.peak} | seen | ending | run.result
@@ -98,6 +103,18 @@ def what_it_follows(base: Json, half_card: Json, larger_model: Json) -> str:
     changed = {"the card": half_card, "the model": larger_model}
     moved = (name for name, run in changed.items() if abs(demand(run) - demand(base)) > 256 * MIB)
     return " and ".join(moved) or "neither"
+
+
+def how_it_grows(measured: Json) -> str:
+    """A matrix's handle may be rounded up, and the first may hold a header as well."""
+    handles = [(int(size), count) for size, count in measured["handles by size"].items()]
+    matrices = sum(count for size, count in handles if LAYER <= size < LAYER + LAYER // 4)
+    if any(size >= measured["constants"] for size, _ in handles):
+        return "in one piece"
+    if matrices >= measured["constants"] // LAYER - 1:
+        return "matrix by matrix"
+    in_all = sum(size * count for size, count in handles)
+    return "in other steps" if in_all >= measured["constants"] else "not in virtual memory"
 
 
 def whether_it_asks(measured: Json) -> str:
@@ -141,6 +158,7 @@ def tensorrt(machine: Machine) -> Json:
     asks = {name: whether_it_asks(run) for name, run in beside["large model"].items()}
     answers = {
         "its size follows": follows,
+        "its weights' buffer grows": how_it_grows(alone["large model"]),
         "asks when free is low": asks,
         "asks before it uses virtual memory": whether_it_asks_for_vmm(
             alone["large model"], vmm_off

@@ -9,11 +9,13 @@ from typing import Any
 
 from ..case import Case, Json
 from ..machine import Machine
-from . import capture, footprint, host, lifetimes, platform, pools
+from . import capture, footprint, host, lifetimes, platform, pools, readings
 
 
 def observe(machine: Machine, job: Callable[..., Json], *arguments: Any) -> Json:
-    return {"status": "observed"} | machine.job(job, *arguments).result
+    # The simulated card takes a real one's time only where that is what is asked.
+    variables = {"VRAMCAP_SIM_TIMES": "published"} if job is readings.query_times else {}
+    return {"status": "observed"} | machine.job(job, *arguments, variables=variables).result
 
 
 def experiment(job: Callable[..., Json], *arguments: str) -> Case:
@@ -39,4 +41,10 @@ CASES = [
     experiment(platform.processes),
     experiment(platform.lookup),
     experiment(platform.ceilings),
+    experiment(platform.running_out),
+    experiment(readings.query_times),
+    experiment(readings.free_follows_processes),
+    experiment(readings.first_launch),
+    experiment(readings.two_free_figures),
+    experiment(readings.device_numbers),
 ]

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 
 from ..case import Json
-from ..cuda import GIB, MIB, Cuda, OutOfMemory
+from ..cuda import GIB, MIB, READ_WRITE, Cuda, OutOfMemory
 from ..nvml import Nvml
 from .measure import BLOCK, outcome
 
@@ -64,4 +65,29 @@ def ceilings() -> Json:
         "pinned bytes tried": most,
         "free afterwards": cuda.free_bytes(),
     }
+    return {"facts": facts, "figures": figures}
+
+
+def running_out() -> Json:
+    """Which call fails when mappings fill the card, and with which code."""
+    cuda, mapped = Cuda(), list[int]()
+    free, total = cuda.memory()
+
+    def fill(allocate: Callable[[int], int], made: list[int]) -> str:
+        """WSL may never refuse, so this stops a little past the card's size."""
+
+        def take() -> None:
+            while len(made) <= total // BLOCK:
+                made.append(allocate(BLOCK))
+
+        return outcome(take)
+
+    address = cuda.get("cuMemAddressReserve", BLOCK, 0, 0, 0)
+    cuda.call("cuMemMap", address, BLOCK, 0, cuda.create(BLOCK), 0)
+    facts = {"mappings that fill the card": fill(cuda.alloc_mapped, mapped)}
+    figures = {"free": free, "mapped": (len(mapped) + 1) * BLOCK}
+    fill(cuda.alloc, list(mapped))
+    facts["access to an earlier mapping, once plain blocks have taken all they can"] = outcome(
+        lambda: cuda.call("cuMemSetAccess", address, BLOCK, READ_WRITE, 1)
+    )
     return {"facts": facts, "figures": figures}
