@@ -30,7 +30,9 @@ def other_copy(bench, pair):
     """Under another name, as `run` would take one with its own name out of LD_PRELOAD."""
     library = bench.library
     if pair != "twins":
-        command = [RELEASED, "env", "--format", "path"]
+        if not RELEASED.exists():
+            pytest.skip("0.1 is built from the clone's history, which this one lacks")
+        command = [RELEASED, "run", "--", "printenv", "LD_PRELOAD"]
         library = subprocess.check_output(command, env=bench.base, text=True).strip()
     return shutil.copy(library, bench.folder / "libother.so")
 
@@ -65,7 +67,7 @@ def test_a_preload_between_the_two_sees_each_call_once(bench):
     program = [client_program("-DLINKED", *link_driver(bench))]
     variables = {"LD_PRELOAD": both(bench, "twins", tracer), "group": "shared"}
     assert_client_is_capped(bench, program, **variables)
-    watched = bench.execute(*program, env=bench.environment(LD_PRELOAD=variables["LD_PRELOAD"]))
+    watched = bench.execute(*program, env=bench.environment(limit="none", **variables))
     assert watched.stderr == "tracer wrapped cuMemAlloc_v2\n" * 2
 
 
@@ -121,6 +123,12 @@ def test_the_cap_of_run_holds_whichever_comes_first(bench, pair, flags):
     program = client_program("-DLINKED", *link_driver(bench))
     script = f'LD_PRELOAD="{order}" exec {program}'
     command = [VRAMCAP, "run", "--limit", "4GiB", *flags, "--", "sh", "-c", script]
+    if pair == "0.1 ahead":
+        # It acts, cannot read this run's state, and keeps CUDA from starting.
+        ran = bench.execute(*command, env=bench.environment(**BY_NAME), timeout=120)
+        assert ran.returncode != 0 and "has format version 2" in ran.stderr
+        assert bench.judge.figure("peak") == 0
+        return
     rows = json_lines(bench, command, bench.environment(**BY_NAME))
     assert {(row["peak"], row["second"]) for row in rows} == {(3 * GIB, OUT_OF_MEMORY)}
 
