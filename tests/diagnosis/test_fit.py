@@ -162,9 +162,12 @@ def test_a_bad_range_is_refused_before_any_try(bench, value, said):
     assert not list(bench.folder.glob("started*"))
 
 
+FIT_IS_IDLE = "while grep -q '^State:.[RDT]' /proc/$PPID/status; do :; done"
+
+
 def test_time_spent_stopped_does_not_count_against_the_timeout(bench):
     # The try stops `fit` for longer than the timeout, as Ctrl-Z does.
-    script = "kill -STOP $PPID; sleep 3; kill -CONT $PPID; sleep 0.1"
+    script = "kill -STOP $PPID; sleep 3; kill -CONT $PPID; " + FIT_IS_IDLE
     ran = bench.vramcap("fit", "--timeout", "2s", "--", "sh", "-c", script)
     assert "succeeded after" in ran.stderr, ran.stderr
 

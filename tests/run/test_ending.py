@@ -30,6 +30,8 @@ FLAGS = {
 WAITING = ["wait", "report", "strict", "gate", "failed gate"]
 GATE = {"failed gate": 3}
 ONCE_ORPHANED = "(while kill -0 $$; do sleep 0.02; done 2>/dev/null; {}) &"
+# By then `run` has noted which processes the command itself killed.
+RUN_IS_IDLE = "while grep -qs '^State:.[RD]' /proc/$PPID/status; do :; done"
 # Tests that were started in the background inherit an ignored SIGINT.
 IN_FOREGROUND = "env", "--default-signal=INT"
 SLEEPS = "sh -c 'echo $$; exec sleep 600'; true"
@@ -75,7 +77,7 @@ ENDINGS = {
     ),
     "helper killed": Ending("sleep 600 & kill -KILL $!", 0, GATE),
     "orphan killed": Ending(
-        ONCE_ORPHANED.format("sleep 0.3; exec sh -c 'kill -KILL $$'"),
+        ONCE_ORPHANED.format(f"{RUN_IS_IDLE}; exec sh -c 'kill -KILL $$'"),
         0,
         dict.fromkeys(WAITING, -SIGKILL),
     ),

@@ -60,10 +60,12 @@ def test_killing_vramcap_kills_the_command(bench):
 def test_the_command_has_the_terminal_and_gets_ctrl_c_once(bench):
     script = """
 import signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGRTMIN])
 print("ready", sys.stdin.isatty(), flush=True)
 signal.sigwaitinfo([signal.SIGINT])
-sys.exit(1 if signal.sigtimedwait([signal.SIGINT], 0.5) else 9)
+print("got it", flush=True)
+signal.sigwaitinfo([signal.SIGRTMIN])
+sys.exit(1 if signal.SIGINT in signal.sigpending() else 9)
 """
     terminal, other_end = pty.openpty()
     command = ["setsid", "--ctty", VRAMCAP, "run", "--", sys.executable, "-c", script]
@@ -72,6 +74,9 @@ sys.exit(1 if signal.sigtimedwait([signal.SIGINT], 0.5) else 9)
     with open(terminal, "r+b", buffering=0) as screen:
         assert screen.readline() == b"ready True\r\n"
         screen.write(b"\x03")
+        assert b"got it" in screen.readline()
+        # This follows any second SIGINT through `run`.
+        process.send_signal(signal.SIGRTMIN)
         assert process.wait(30) == 9
     os.close(other_end)
 

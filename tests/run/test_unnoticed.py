@@ -196,7 +196,6 @@ class Row:
     may_say: str | None = None
     """A pattern for lines of vramcap's own, which stderr may have as well."""
     same_errors: bool = True
-    known_fault: str | None = None
 
 
 READY_TO_PARENT = "os.kill(os.getppid(), signal.SIGUSR1); sys.stdin.read()"
@@ -292,9 +291,6 @@ ROWS = {
     "LeakSanitizer": Row(sanitized("leak"), ["hello"]),
     "UndefinedBehaviorSanitizer": Row(sanitized("undefined"), ["hello"]),
     "musl": Row(musl_program, ["hello"], may_say="vramcap: warning: .* is linked to musl"),
-    "musl, started by a glibc program": Row(
-        lambda _: ["env", *musl_program()], ["hello"], known_fault="musl cannot load the library"
-    ),
     "CUDA": Row(habit("none"), ["fine"]),
     "pthread_cancel in a group of two": Row(habit("cancel"), ["fine"], may_say=REFUSAL),
     "RTLD_DEEPBIND, then the driver by another path": Row(driver_by_another_path, ["0 0 0 0"]),
@@ -323,7 +319,7 @@ def run(*flags):
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_it_is_the_same_with_and_without_vramcap(bench, start, request, name):
+def test_it_is_the_same_with_and_without_vramcap(bench, start, name):
     row = ROWS[name]
     command = row.command(bench) if callable(row.command) else row.command
 
@@ -337,15 +333,17 @@ def test_it_is_the_same_with_and_without_vramcap(bench, start, request, name):
 
     alone = observe()
     assert alone[:2] == (row.prints, row.status), alone
-    # Only now, so that a row which is wrong in itself still fails.
-    if row.known_fault:
-        request.applymarker(pytest.mark.xfail(reason=row.known_fault, strict=False))
     assert observe(*run()) == alone
 
 
 def test_address_sanitizer_starts_under_a_bare_preload(bench, start):
     job = start(*sanitized("address")(bench), preload=True, limit="4GiB")
     assert job.finish()[::2] == (["hello"], 0)
+
+
+def test_a_musl_program_that_a_glibc_one_starts_needs_the_preload_taken_away(start):
+    assert start(*run(), "env", *musl_program()).finish()[::2] == ([], 127)
+    assert start(*run(), "env", "-u", "LD_PRELOAD", *musl_program()).finish() == (["hello"], "", 0)
 
 
 def test_what_a_musl_program_starts_is_capped(bench):

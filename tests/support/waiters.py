@@ -1,6 +1,9 @@
 """Jobs in a user's queue."""
 
 import json
+import re
+from contextlib import suppress
+from pathlib import Path
 
 from support import VRAMCAP, wait_until
 
@@ -26,3 +29,18 @@ def own_user(bench):
 
 def labels_in_queue(bench):
     return [job["label"] for job in own_user(bench)["queue"]]
+
+
+def wakeups(pid, thread="*"):
+    """How often a process's threads have waited and woken. `run` does that once or twice a look."""
+    total = 0
+    for status in Path(f"/proc/{pid}/task").glob(f"{thread}/status"):
+        with suppress(OSError):
+            total += int(re.search(r"(?m)^voluntary_ctxt_switches:\s*(\d+)", status.read_text())[1])
+    return total
+
+
+def wait_for_wakeups(pid, count, thread="*"):
+    """For a test that something does not happen: `run` has had so many chances to do it."""
+    goal = wakeups(pid, thread) + count
+    wait_until(lambda: wakeups(pid, thread) >= goal)

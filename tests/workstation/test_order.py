@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support import GIB, wait_until
+from support import GIB, VRAMCAP, wait_until
 from support.cards import LINUX, every_kind
 from support.groups import get, kill, serving
 from support.program import OUT
@@ -32,12 +32,47 @@ def test_eight_jobs_run_four_at_a_time_each_on_one_card(bench, kind):
 
 
 def test_gpus_takes_the_cards_with_most_room_among_the_visible(bench):
-    bench.configure(sim_cards="rtx3060,rtx4090,rtx3060,a100")
+    bench.configure(sim_cards="rtx3060,rtx4090,rtx3060,a100", CUDA_DEVICE_ORDER="PCI_BUS_ID")
     bench.start().use(0).alloc(GIB)
     job = bench.configure(CUDA_VISIBLE_DEVICES="0,1,2").under_run("--gpus", 2)
     assert job.ok("cuDeviceGetCount", OUT) == 2
     job.use(1)
     assert [bench.judge.figure("used", card) > 0 for card in (1, 2, 3)] == [True, True, False]
+
+
+def shown_to(job):
+    return job.python(
+        "result = [os.environ[f'CUDA_{it}'] for it in ('VISIBLE_DEVICES', 'DEVICE_ORDER')]"
+    )
+
+
+def cards_in_use(bench, count):
+    return [card for card in range(count) if bench.judge.figure("used", card)]
+
+
+@pytest.mark.parametrize(
+    ("inherited", "picked"),
+    [
+        ({}, 2),
+        ({"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, 2),
+        ({"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, 0),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-a1"}, 1),
+    ],
+    ids=str,
+)
+def test_gpus_gives_nvidia_smis_number_whatever_was_inherited(bench, inherited, picked):
+    # Fastest first, these are 2, 1 and 0.
+    job = bench.configure(sim_cards="rtx3060,l4,h100", **inherited).under_run("--gpus", 1)
+    assert shown_to(job) == [str(picked), "PCI_BUS_ID"]
+    assert cards_in_use(bench, 3) == [picked]
+
+
+def test_gpus_inside_gpus_picks_among_the_outer_runs_cards(bench):
+    bench.configure(sim_cards="rtx3060,l4,h100")
+    job = bench.start(VRAMCAP, "run", "--gpus", 2, "--", VRAMCAP, "run", "--gpus", 2, "--")
+    assert sorted(shown_to(job)[0].split(",")) == ["1", "2"]
+    job.use(0).use(1)
+    assert cards_in_use(bench, 3) == [1, 2]
 
 
 def test_an_urgent_job_that_fits_passes_a_waiter_that_does_not(bench):

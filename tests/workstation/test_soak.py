@@ -1,15 +1,13 @@
 """200 mixed jobs on two cards, some of which are killed."""
 
-import os
 import random
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGKILL
 
-from support import MIB, VRAMCAP
+from support import MIB, VRAMCAP, wait_until
 from support.cards import LINUX
 from support.groups import background, fixture, groups
+from support.waiters import wakeups
 
 
 def draw(dice, number, keep):
@@ -21,7 +19,7 @@ def draw(dice, number, keep):
     flags += dice.choice([[], ["--group", f"sweep/j{number}"], ["--group", f"a/b/j{number}"]])
     # Within its reserve, since a job that took more could hold up one that has to start.
     work = keep, reserve - LINUX.context // MIB, 1500 if is_preemptible else dice.choice([0, 20])
-    return [VRAMCAP, "run", *flags, "--", *work], dice.random() < 0.15 and dice.random()
+    return [VRAMCAP, "run", *flags, "--", *work], dice.random() < 0.15 and dice.randint(1, 60)
 
 
 def test_each_job_runs_and_has_its_reserve_and_nothing_is_left(bench):
@@ -32,8 +30,8 @@ def test_each_job_runs_and_has_its_reserve_and_nothing_is_left(bench):
         command, killed_after = job
         if killed_after:
             with background(bench, *command, stderr=subprocess.DEVNULL) as victim:
-                time.sleep(killed_after)
-                os.killpg(victim.pid, SIGKILL)
+                # Leaving this block kills it, at some step of its start, its wait or its work.
+                wait_until(lambda: wakeups(victim.pid) >= killed_after or victim.poll() is not None)
         done = bench.execute(*command, timeout=300)
         assert done.returncode == 0 and "refused" not in done.stderr, (command, done.stderr)
         return "stepping aside for" in done.stderr

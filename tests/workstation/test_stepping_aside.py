@@ -12,7 +12,7 @@ from support.clients import PYTORCH
 from support.compile import FIXTURES
 from support.groups import background, get, serving
 from support.jobs import job
-from support.waiters import NO_ROOM, labels_in_queue, own_user, queued
+from support.waiters import NO_ROOM, labels_in_queue, own_user, queued, wait_for_wakeups
 
 
 def set_desktop(bench, size):
@@ -45,7 +45,7 @@ def test_nobody_steps_aside_in_vain_or_for_an_equal(bench):
     marked = background_job(bench, "4GiB")
     queued(bench, "4GiB", "--preemptible")
     queued(bench, "8GiB")
-    time.sleep(2)
+    wait_for_wakeups(marked.process.pid, 16, thread=marked.process.pid)
     assert marked.pid() and own_user(bench)["stepped_aside"] == []
 
 
@@ -103,8 +103,9 @@ def test_pytorch_makes_way_for_a_game_on_wsl_and_resumes_from_its_checkpoint(ben
         assert "for other programs" in run.stderr.readline()
         wait_until(lambda: bench.judge.figure("used") == WSL.context)
         assert "waiting for" in run.stderr.readline()
-        set_desktop(bench, GIB)
+        # A lower bound, taken before the room comes back, so no load can break it.
         room_since = time.monotonic()
+        set_desktop(bench, GIB)
         assert run.stdout.readline() == f"from {steps}\n" and steps > 0
         assert time.monotonic() - room_since >= 10
         (bench.folder / "done").touch()

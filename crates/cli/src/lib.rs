@@ -21,24 +21,12 @@ use std::process::ExitCode;
 use exit::OWN_FAILURE;
 pub use preload::embedded::Embedded;
 
-// Former paths, until their last users have moved.
-#[allow(unused_imports)]
-use {
-    flags::durations,
-    reporting::{inbox, neighbours as around, traces as trace},
-    stderr::say,
-};
-#[allow(unused_imports)]
-mod gates {
-    pub use crate::exit::PEAK_TOO_HIGH;
-}
-
 pub fn main(embedded: &'static Embedded) -> ExitCode {
     embedded.register();
     let served = if process::Witness::is_this_process() {
         process::Witness::serve()
-    } else if cards::Watcher::is_this_process() {
-        cards::Watcher::serve()
+    } else if cards::is_reader_process() {
+        cards::answer_all()
     } else {
         return commands::execute();
     };

@@ -1,12 +1,14 @@
 //! The driver, as the command uses it.
 
 use std::ffi::CStr;
+use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 
 use super::api::{Api, call, check, code_at};
+use crate::process::tree;
 
 pub const DRIVER: &str = "libcuda.so.1";
 
@@ -23,6 +25,15 @@ pub const ON_FIRST_DEVICE: sys::CUmemAllocationProp = sys::CUmemAllocationProp {
     // SAFETY: the flags are plain numbers.
     allocFlags: unsafe { std::mem::zeroed() },
 };
+
+/// Whether a file in a process's map is the driver, under any of its names.
+pub fn is_driver(file: &Path) -> bool {
+    file.to_string_lossy().contains("/libcuda.so")
+}
+
+pub fn is_loaded_in(pid: libc::pid_t) -> bool {
+    tree::mapped_files(pid).iter().any(|it| is_driver(it))
+}
 
 pub struct Cuda(Api);
 
@@ -62,7 +73,8 @@ impl Cuda {
         call!(self, sys::cuDeviceGetAttribute(&mut value, feature, 0)).is_ok() && value != 0
     }
 
-    pub fn uuid(&self, device: i32) -> Result<String> {
+    /// What follows `GPU-` or `MIG-` in its UUID.
+    pub fn uuid_digits(&self, device: i32) -> Result<String> {
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // Before CUDA 11.4 there is only the first version, which has the same signature.
         let newer = self.address("cuDeviceGetUuid_v2");
@@ -72,7 +84,7 @@ impl Cuda {
         let number = u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8));
         let digits = format!("{number:032x}");
         let parts = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]);
-        Ok(format!("GPU-{}", parts.join("-")))
+        Ok(parts.join("-"))
     }
 
     /// The file that the driver was loaded from.

@@ -7,12 +7,12 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use nvml_wrapper_sys::bindings::{
-    NvmlLib, nvmlDevice_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlProcessInfo_t,
+    NvmlLib, nvmlDevice_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlProcessInfo_v2_t,
 };
 
 use super::api::{Api, check, text};
 
-pub const NVML: &str = "libnvidia-ml.so.1";
+const NVML: &str = "libnvidia-ml.so.1";
 const MOST_PROCESSES: usize = 4096;
 const MEMORY_V2: u32 = 2 << 24 | size_of::<nvmlMemory_v2_t>() as u32;
 
@@ -37,12 +37,8 @@ pub struct Device<'a> {
 
 impl Nvml {
     pub fn start() -> Result<Self> {
-        Self::start_from(NVML.as_ref())
-    }
-
-    pub fn start_from(library: &Path) -> Result<Self> {
         // SAFETY: NVML is made to be loaded this way.
-        let nvml = Self(ManuallyDrop::new(unsafe { NvmlLib::new(library) }?));
+        let nvml = Self(ManuallyDrop::new(unsafe { NvmlLib::new(NVML) }?));
         call!(nvml, nvmlInit_v2())?;
         Ok(nvml)
     }
@@ -69,32 +65,45 @@ impl Nvml {
         call!(self, nvmlDeviceGetHandleByUUID(uuid.as_ptr(), &mut handle))?;
         Ok(Device { nvml: self, handle })
     }
+
+    /// The card or the MIG instance with a UUID from CUDA, which does not say which it is.
+    pub fn device_with_digits(&self, digits: &str) -> Result<Device<'_>> {
+        let card = self.device(&format!("GPU-{digits}"));
+        card.or_else(|_| self.device(&format!("MIG-{digits}")))
+    }
 }
 
 impl Device<'_> {
-    /// A MIG instance has none.
+    pub fn uuid(&self) -> Option<String> {
+        let mut uuid = [0u8; 96];
+        let (start, length) = (uuid.as_mut_ptr().cast(), uuid.len() as u32);
+        call!(self.nvml, nvmlDeviceGetUUID(self.handle, start, length)).ok()?;
+        Some(text(&uuid))
+    }
+
+    /// As `nvidia-smi` shows it; for a MIG instance, its card's.
     pub fn index(&self) -> Option<u32> {
-        let mut index = 0;
-        call!(self.nvml, nvmlDeviceGetIndex(self.handle, &mut index)).ok()?;
+        let (mut parent, mut index) = (std::ptr::null_mut(), 0);
+        let found = call!(
+            self.nvml,
+            nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self.handle, &mut parent)
+        );
+        let card = found.map_or(self.handle, |()| parent);
+        call!(self.nvml, nvmlDeviceGetIndex(card, &mut index)).ok()?;
         Some(index)
     }
 
-    /// Each process's PID and what it holds, which is `u64::MAX` where NVML does not know.
-    pub fn processes(&self) -> Option<Vec<(u32, u64)>> {
+    /// Each process's PID and what it holds. Early 535 drivers overrun the buffer of the `_v3` call.
+    pub fn processes(&self) -> Result<Vec<(u32, u64)>> {
         // SAFETY: an entry is plain numbers.
-        let mut list = vec![unsafe { std::mem::zeroed::<nvmlProcessInfo_t>() }; MOST_PROCESSES];
+        let mut list = vec![unsafe { std::mem::zeroed::<nvmlProcessInfo_v2_t>() }; MOST_PROCESSES];
         let (mut count, start) = (list.len() as u32, list.as_mut_ptr());
         call!(
             self.nvml,
-            nvmlDeviceGetComputeRunningProcesses_v3(self.handle, &mut count, start)
-        )
-        .ok()?;
-        Some(
-            list.iter()
-                .take(count as usize)
-                .map(|it| (it.pid, it.usedGpuMemory))
-                .collect(),
-        )
+            nvmlDeviceGetComputeRunningProcesses_v2(self.handle, &mut count, start)
+        )?;
+        list.truncate(count as usize);
+        Ok(list.iter().map(|it| (it.pid, it.usedGpuMemory)).collect())
     }
 
     pub fn memory(&self) -> Result<nvmlMemory_t> {

@@ -1,16 +1,17 @@
 //! The driver's and NVML's own figures, read with no preload and no context.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use cudarc::driver::sys;
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 use vramcap_core::units::Identity;
 
 use super::api::{call, code, text};
 use super::cuda::Cuda;
 use super::nvml::{Device, Nvml};
+use crate::process::tree;
 
 const NO_DEVICE: u32 = sys::CUresult::CUDA_ERROR_NO_DEVICE as u32;
 const STUB_LIBRARY: u32 = sys::CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
@@ -52,7 +53,8 @@ impl Card {
     }
 }
 
-pub fn take() -> Result<Survey> {
+/// The driver, its version, and how many devices it has.
+fn start_driver() -> Result<(Cuda, i32, i32)> {
     let cuda = Cuda::load()?;
     match code!(cuda, sys::cuInit(0))? {
         0 => {}
@@ -67,18 +69,43 @@ pub fn take() -> Result<Survey> {
     call!(cuda, sys::cuDriverGetVersion(&mut version))?;
     call!(cuda, sys::cuDeviceGetCount(&mut count))?;
     ensure!(count > 0, "the driver finds no device");
+    Ok((cuda, version, count))
+}
+
+pub fn take() -> Result<Survey> {
+    let (cuda, version, count) = start_driver()?;
     let nvml = Nvml::start().ok();
     let cards = (0..count).map(|device| card(&cuda, nvml.as_ref(), device));
-    let mapped = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    // There, libcuda.so.1 is a thin loader in front of libcuda.so.1.1.
+    let is_of_wsl = |it: &Path| it.ends_with("libcuda.so.1.1") || it.starts_with("/usr/lib/wsl");
+    let mapped = Process::myself().map_or(Vec::new(), |it| tree::mapped_files(it.pid));
     Ok(Survey {
         library: cuda.path(),
         version: nvml.as_ref().and_then(Nvml::driver_version),
         cuda_version: format!("{}.{}", version / 1000, version % 1000 / 10),
         simulated: cuda.is_simulated(),
-        // There, libcuda.so.1 is a thin loader in front of this library.
-        wsl: mapped.contains("/libcuda.so.1.1") || mapped.contains("/usr/lib/wsl/"),
+        wsl: mapped.iter().any(|it| is_of_wsl(it)),
         cards: cards.collect::<Result<_>>()?,
     })
+}
+
+/// The UUIDs of the cards that CUDA can see, in its order.
+pub fn visible() -> Result<Vec<String>> {
+    let ((cuda, _, count), nvml) = (start_driver()?, Nvml::start().ok());
+    let uuid = |device| Ok(identify(&cuda, nvml.as_ref(), device)?.0);
+    (0..count).map(uuid).collect()
+}
+
+/// A device's UUID, spelled as the preloaded library spells it in a ledger, and the device in NVML.
+fn identify<'a>(
+    cuda: &Cuda,
+    nvml: Option<&'a Nvml>,
+    device: i32,
+) -> Result<(String, Option<Device<'a>>)> {
+    let digits = cuda.uuid_digits(device)?;
+    let in_nvml = nvml.and_then(|it| it.device_with_digits(&digits).ok());
+    let uuid = in_nvml.as_ref().and_then(Device::uuid);
+    Ok((uuid.unwrap_or(format!("GPU-{digits}")), in_nvml))
 }
 
 fn card(cuda: &Cuda, nvml: Option<&Nvml>, device: i32) -> Result<Card> {
@@ -86,8 +113,7 @@ fn card(cuda: &Cuda, nvml: Option<&Nvml>, device: i32) -> Result<Card> {
     let (start, length) = (name.as_mut_ptr().cast(), name.len() as i32);
     call!(cuda, sys::cuDeviceGetName(start, length, device))?;
     call!(cuda, sys::cuDeviceTotalMem_v2(&mut total, device))?;
-    let (uuid, total) = (cuda.uuid(device)?, total as u64);
-    let in_nvml = nvml.and_then(|nvml| nvml.device(&uuid).ok());
+    let ((uuid, in_nvml), total) = (identify(cuda, nvml, device)?, total as u64);
     let in_nvml = in_nvml.as_ref();
     Ok(Card {
         uuid,
@@ -103,9 +129,10 @@ fn card(cuda: &Cuda, nvml: Option<&Nvml>, device: i32) -> Result<Card> {
 
 /// The lowest hard limit on this process's cgroup and those around it.
 fn cgroup_limit(device: &Device) -> Option<u64> {
-    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = cgroups.lines().find_map(|line| line.strip_prefix("0::/"));
-    let enclosing = Path::new(own.unwrap_or_default()).ancestors();
+    let cgroups = Process::myself().and_then(|it| it.cgroups());
+    let own = cgroups.into_iter().flatten().find(|it| it.hierarchy == 0);
+    let own = own.map(|it| it.pathname).unwrap_or_default();
+    let enclosing = Path::new(own.trim_start_matches('/')).ancestors();
     let hard_limit = |cgroup| device.hard_limit(&Path::new(CGROUP_ROOT).join(cgroup));
     enclosing.filter_map(hard_limit).min()
 }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -17,11 +18,11 @@ use crate::exit::{self, NO_ROOM, OWN_FAILURE};
 use crate::flags::{SettingFlags, durations};
 use crate::job::{Hook, Job, Simulate};
 use crate::preload::preloadable;
-use crate::process::{self, Manner, Wait};
+use crate::process;
 use crate::queue::{QueueFlags, QueuedJob};
 use crate::reporting::gates::Gates;
 use crate::reporting::traces::{self, Tracing};
-use crate::run::{Lookout, Oversight};
+use crate::run::{Life, Manner, Outcome, Wait};
 use crate::stderr::say;
 use vramcap_report::verdict::{Verdict, may_have_given_up};
 
@@ -77,15 +78,6 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-/// How a job came to its end.
-enum Outcome {
-    /// With a sentence for each descendant that escaped the cap.
-    Ended(Exit, Vec<String>),
-    SteppedAside(Exit),
-    /// With the status for that.
-    NotStarted(ExitCode),
-}
-
 impl Run {
     pub fn execute(self) -> Result<ExitCode> {
         process::end_at_signals_as_pid_1()?;
@@ -104,15 +96,23 @@ impl Run {
             cache: false,
         };
         let job = Job::prepare(settings, &self.simulate, &self.command)?.with_hook(hook)?;
-        let (queued, path) = (
-            QueuedJob::new(&self.queue, &job, within)?,
-            job.settings.report.as_deref(),
-        );
+        let (reader, path) = (Arc::new(job.reader()), job.settings.report.as_deref());
+        let life = Life {
+            job: &job,
+            manner: self.manner(path.is_some()),
+            reader: reader.clone(),
+            queued: QueuedJob::new(&self.queue, &job, &reader, within)?,
+        };
         // From the start, so that an earlier run's report never passes for this one's.
         let before = job.report(&self.command, None)?;
         write(&before, path)?;
-        let exit = match self.see_through(&job, queued)? {
-            Outcome::NotStarted(status) => return Ok(status),
+        let outcome = self.see_through(life)?;
+        drop(reader);
+        let exit = match outcome {
+            Outcome::NoRoom => return Ok(NO_ROOM.into()),
+            Outcome::CannotStart(error) => {
+                return Ok(exit::could_not_start(&self.command[0], &error));
+            }
             Outcome::SteppedAside(exit) => {
                 let written = job
                     .report(&self.command, Some(exit))
@@ -135,11 +135,9 @@ impl Run {
         Ok(exit::end_as(exit))
     }
 
-    /// Waits for room and runs the command, and both again each time that it has stepped aside.
-    fn see_through(&self, job: &Job, queued: Option<QueuedJob>) -> Result<Outcome> {
-        let path = job.settings.report.as_deref();
-        let manner = &Manner {
-            wait: match self.gates.is_any() || path.is_some() {
+    fn manner(&self, has_report: bool) -> Manner {
+        Manner {
+            wait: match self.gates.is_any() || has_report {
                 _ if self.wait => Wait::Yes,
                 true => Wait::UntilSignalled,
                 false => Wait::No,
@@ -147,68 +145,34 @@ impl Run {
             grace: self.grace.unwrap_or(USUAL_GRACE),
             kills_orphans: self.kill_orphans,
             may_restart: self.queue.preemptible && self.queue.waits(),
-        };
+        }
+    }
+
+    /// Runs the job, and keeps its report recent meanwhile, in case this process is killed.
+    fn see_through(&self, life: Life) -> Result<Outcome> {
+        let (job, path) = (life.job, life.job.settings.report.as_deref());
         if job.settings.log >= LogLevel::Warn {
             preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
         }
-        // SAFETY: no thread is started before the command is.
-        let lookout = unsafe { Lookout::new(job) };
+        let command = || {
+            let mut command = job.command(&self.command);
+            for name in OWN_VARIABLES {
+                command.env_remove(name);
+            }
+            command
+        };
         thread::scope(|scope| {
             let (_running, ended) = mpsc::channel::<()>();
-            // In case this process is killed. A failure that lasts is said at the end.
+            // A failure that lasts is said at the end.
             let keep_recent = move || {
                 while ended.recv_timeout(REPORT_PERIOD) == Err(RecvTimeoutError::Timeout) {
                     let _ = job.report(&self.command, None).map(|it| write(&it, path));
                 }
             };
-            let start_threads = Some(|| {
+            life.see_through(command, || {
                 job.hand_over_on_request();
                 let _ = path.map(|_| thread::Builder::new().spawn_scoped(scope, keep_recent));
-                lookout.start()
-            });
-            let mut oversight = Oversight {
-                job,
-                manner,
-                queued,
-                start_threads,
-                looking: None,
-            };
-            loop {
-                let mut command = job.command(&self.command);
-                OWN_VARIABLES
-                    .iter()
-                    .for_each(|name| _ = command.env_remove(name));
-                if let Some(queued) = &mut oversight.queued {
-                    if !queued.wait()? {
-                        return Ok(Outcome::NotStarted(NO_ROOM.into()));
-                    }
-                    command.envs(
-                        queued
-                            .visible_devices()
-                            .map(|it| ("CUDA_VISIBLE_DEVICES", it)),
-                    );
-                    queued.prepare_to_start();
-                }
-                let ending = match process::supervise(command, manner, &mut oversight) {
-                    Ok(ending) => ending,
-                    Err(error) => {
-                        return Ok(Outcome::NotStarted(exit::could_not_start(
-                            &self.command[0],
-                            &error,
-                        )));
-                    }
-                };
-                if !ending.has_stepped_aside {
-                    let strays = oversight.looking.map(|it| it.finish());
-                    return Ok(Outcome::Ended(ending.exit, strays.unwrap_or_default()));
-                } else if !manner.may_restart {
-                    return Ok(Outcome::SteppedAside(ending.exit));
-                }
-                oversight
-                    .queued
-                    .iter_mut()
-                    .for_each(QueuedJob::stepped_aside);
-            }
+            })
         })
     }
 

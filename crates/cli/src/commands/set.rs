@@ -9,7 +9,7 @@ use vramcap_core::ledger::{Chain, Ledger};
 use vramcap_core::settings::{Budget, Key, Origin, Settings, UserBudget};
 use vramcap_core::units::{Human, Identity, Label};
 
-use crate::cards::Watcher;
+use crate::cards::Reader;
 use crate::exit::NO_ROOM;
 use crate::flags::{KeySet, SettingFlags};
 use crate::monitor::snapshot::Group;
@@ -104,15 +104,14 @@ impl Set {
 
     /// False, after saying why, if the reserve cannot be had. Nothing is changed then.
     fn change(&self, chain: &Chain, asked: &Budget, settings: &Settings) -> Result<bool> {
-        let (sizes, mut asks, mut watcher) = (&settings.reserve.0, Vec::new(), None);
+        let (sizes, mut asks, reader) = (&settings.reserve.0, Vec::new(), Reader::new([]));
         if !self.reserve.given.is_empty() {
-            let cards = queue::visible(watcher.insert(Watcher::start(&[])?), sizes)?;
+            let cards = queue::visible(&reader, sizes)?;
             asks = Ask::each(0, sizes, &cards);
         }
         let other_users = OtherUsers::of(&UserBudget::load()?);
-        let real_free = |card: &Identity| {
-            other_users.leave(|| card.clone(), || watcher.as_mut()?.real_free(card))
-        };
+        let real_free =
+            |card: &Identity| other_users.leave(|| card.clone(), || reader.free_now(&card.uuid));
         let cuts = match group::change(chain, asked, &asks, real_free) {
             Ok(cuts) => cuts,
             Err(why) => return queue::refused(why).map(|()| false),

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use crate::cards::Watcher;
+use crate::cards;
 use crate::flags::SettingFlags;
 use crate::monitor::health::Rule;
 use crate::monitor::listing::{Listing, Reader, Whose};
@@ -53,9 +53,9 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
 fn watch_cards(interval: Duration) -> mpsc::Receiver<Vec<CardUse>> {
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || -> Result<()> {
-        let mut watcher = Watcher::start(&[])?;
+        let reader = cards::Reader::new([]);
         loop {
-            let cards = watcher.cards()?.into_iter();
+            let cards = reader.cards().wait()?.into_iter();
             sender.send(
                 cards
                     .filter_map(|it| Some((it.identity(), it.others?)))

@@ -73,7 +73,7 @@ impl<'a> Experiments<'a> {
         command.env(super::probe::VARIABLE, probe.join(" "));
         let (output, errors) = (Capture::new()?, Capture::new()?);
         command.stdout(output.sink()?).stderr(errors.sink()?);
-        let failure = match trial::run(command, Some(self.timeout), || ())? {
+        let failure = match trial::run(command, Some(self.timeout))?.0 {
             Outcome::Ended(Exit::Code(0)) => {
                 let lines = output.tail(8)?;
                 match lines

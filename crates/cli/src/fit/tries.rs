@@ -123,8 +123,8 @@ impl Tries<'_> {
             command.stdout(output.sink()?).stderr(output.sink()?);
         }
         say(format_args!("try {}, {title} ...", self.done.len() + 1));
-        let ran = trial::run_timed(command, timeout, || job.hand_over_on_request());
-        let (outcome, took) = ran.map_err(Stop::CannotStart)?;
+        job.hand_over_on_request();
+        let (outcome, took) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
         let (exit, result) = match outcome {
             Outcome::Ended(exit) => (exit, ending(exit)),
             Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),

@@ -22,7 +22,9 @@ use vramcap_report::{Exit, Report, SIMULATED};
 pub use hook::Hook;
 pub use simulate::Simulate;
 
+use crate::cards::Reader;
 use crate::preload::libraries::{self, Wish};
+use crate::process::spawn_thread;
 use crate::reporting::inbox::Inbox;
 use crate::reporting::{neighbours, traces};
 use crate::stderr::say;
@@ -39,7 +41,7 @@ pub struct Job {
     handover: Option<Arc<Handover>>,
     variables: Vec<(String, OsString)>,
     /// Those that put a process on the same card.
-    pub card_variables: Vec<(String, OsString)>,
+    card_variables: Vec<(String, OsString)>,
     inbox: Option<Inbox>,
     // After the ledgers: fields are dropped in order, and only a group that we have left can end.
     _leftovers: Leftovers,
@@ -117,6 +119,12 @@ impl Job {
         &self.chain
     }
 
+    /// A reader of the cards that the job runs on, simulated or not.
+    pub fn reader(&self) -> Reader {
+        let variables = self.card_variables.iter().cloned();
+        Reader::new(variables.map(|(name, value)| (name, Some(value))))
+    }
+
     /// The one that gates and verdicts go by.
     pub fn ledger(&self) -> &Ledger {
         &self.chain.links[self.own].ledger
@@ -133,7 +141,7 @@ impl Job {
                 let _ = group::hand_over(&handover, caller, &chain);
             }
         };
-        let _ = std::thread::Builder::new().spawn(answer_all);
+        spawn_thread(answer_all);
     }
 
     /// What the tree has done so far, as the doing of the command `words`.

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -83,7 +82,7 @@ impl Simulate {
             Some(shared) => variables.push((SHARED_STATE.into(), shared)),
             None => variables.extend([
                 (SHARED_STATE.into(), folder.into()),
-                ("VRAMCAP_SIM_SERIAL".into(), serial(folder).into()),
+                ("VRAMCAP_SIM_SERIAL".into(), serial()?.into()),
             ]),
         }
         Ok(variables)
@@ -102,14 +101,10 @@ fn spell(card: &Model) -> String {
     }
 }
 
-/// The end of a private card's UUID. It comes from the command's first folder, because `doctor` and
-/// `fit` start several trees in turn and must find the same card in each.
-fn serial(folder: &Path) -> String {
+/// The end of a private card's UUID. It is drawn once, because `doctor` and `fit` start several trees
+/// in turn and must find the same card in each.
+fn serial() -> Result<String> {
     static SERIAL: OnceLock<u32> = OnceLock::new();
-    let serial = SERIAL.get_or_init(|| {
-        let mut hasher = DefaultHasher::new();
-        folder.hash(&mut hasher);
-        hasher.finish() as u32
-    });
-    format!("{serial:08x}")
+    let drawn = getrandom::u32().map_err(Error::msg)?;
+    Ok(format!("{:08x}", SERIAL.get_or_init(|| drawn)))
 }

@@ -1,12 +1,14 @@
-//! Members that run with another version's library. A path that `env` printed outlasts an upgrade,
-//! and so does a process.
+//! Members that run with the library of another build, which has the same state format. A path that
+//! `env` printed outlasts an upgrade, and so does a process.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use libc::pid_t;
 use vramcap_core::store::StateDir;
 
+use crate::cards::cuda::is_driver;
 use crate::preload::embedded::embedded;
 use crate::preload::libraries;
 use crate::process::tree;
@@ -15,19 +17,19 @@ use crate::process::tree;
 pub fn other_versions(state_dir: &Path) -> Vec<String> {
     let state_dir = StateDir::new(state_dir);
     let state_dir = fs::canonicalize(state_dir.path()).unwrap_or(state_dir.path().into());
-    let mut users = BTreeMap::<String, Vec<u32>>::new();
+    let mut users = BTreeMap::<String, Vec<pid_t>>::new();
     for pid in tree::every_pid() {
-        let maps = tree::maps(pid);
-        let files = || maps.lines().filter_map(|it| Some(&it[it.find('/')?..]));
-        if files().any(|it| Path::new(it).starts_with(&state_dir))
-            && files().any(|it| it.contains("/libcuda.so"))
-            && let Some(library) = files().find(|it| it.contains(libraries::PRELOAD_NAME))
+        let files = tree::mapped_files(pid);
+        let mut names = files.iter().map(|it| it.to_string_lossy());
+        if files.iter().any(|it| it.starts_with(&state_dir))
+            && files.iter().any(|it| is_driver(it))
+            && let Some(library) = names.find(|it| it.contains(libraries::PRELOAD_NAME))
         {
             users.entry(library.into()).or_default().push(pid);
         }
     }
-    let describe = |(library, pids): (String, Vec<u32>)| {
-        let differs = |pid: &u32| is_another_version(*pid, &library) == Some(true);
+    let describe = |(library, pids): (String, Vec<pid_t>)| {
+        let differs = |pid: &pid_t| is_another_version(*pid, &library) == Some(true);
         let pid = pids.iter().copied().find(differs)?;
         let name = tree::name(pid)?;
         let others = match pids.len() - 1 {
@@ -43,7 +45,7 @@ pub fn other_versions(state_dir: &Path) -> Vec<String> {
 }
 
 /// None if it cannot be told, as when the process has just ended.
-fn is_another_version(pid: u32, library: &str) -> Option<bool> {
+fn is_another_version(pid: pid_t, library: &str) -> Option<bool> {
     // The kernel's mark on a file that was replaced. An upgrade does that, and so do two commands
     // that write out the same library at once.
     if library.ends_with(" (deleted)") {
@@ -64,7 +66,10 @@ mod tests {
     fn nothing_is_said_of_a_process_that_has_ended() {
         let mut child = Command::new("true").spawn().unwrap();
         child.wait().unwrap();
-        assert_eq!(is_another_version(process::id(), "/bin/sh"), Some(true));
-        assert_eq!(is_another_version(child.id(), "/bin/sh"), None);
+        assert_eq!(
+            is_another_version(process::id() as i32, "/bin/sh"),
+            Some(true)
+        );
+        assert_eq!(is_another_version(child.id() as i32, "/bin/sh"), None);
     }
 }

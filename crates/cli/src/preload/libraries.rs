@@ -5,11 +5,13 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tempfile::NamedTempFile;
 use vramcap_core::os;
 
 use super::embedded::embedded;
@@ -194,11 +196,10 @@ fn write_unless_there(path: &Path, contents: &[u8]) -> Result<()> {
     if fs::read(path).is_ok_and(|found| found == contents) {
         return Ok(());
     }
-    let draft = path.with_extension(os::unique_suffix());
-    let written = fs::write(&draft, contents)
-        .and_then(|()| fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)))
-        .and_then(|()| fs::rename(&draft, path));
-    Ok(written.inspect_err(|_| drop(fs::remove_file(&draft)))?)
+    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    draft.write_all(contents)?;
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
+    Ok(draft.persist(path).map(drop)?)
 }
 
 /// Links `name` to `name.1`.

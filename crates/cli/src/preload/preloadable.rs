@@ -72,7 +72,7 @@ pub fn hide_from_musl(command: &mut Command) -> io::Result<()> {
 
 /// The file that the kernel will load for `program`.
 fn executed(program: &OsStr) -> Option<PathBuf> {
-    let mut path = find(program)?;
+    let mut path = which::which(program).ok()?;
     for _ in 0..MOST_INTERPRETERS {
         match interpreter(&path) {
             Some(next) if next.is_file() => path = next,
@@ -80,19 +80,6 @@ fn executed(program: &OsStr) -> Option<PathBuf> {
         }
     }
     Some(path)
-}
-
-fn find(program: &OsStr) -> Option<PathBuf> {
-    let is_executable = |path: &PathBuf| {
-        let found = path.metadata();
-        found.is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
-    };
-    if program.as_bytes().contains(&b'/') {
-        return Some(program.into()).filter(is_executable);
-    }
-    let folders = env::var_os("PATH")?;
-    let mut candidates = env::split_paths(&folders).map(|folder| folder.join(program));
-    candidates.find(is_executable)
 }
 
 fn interpreter(script: &Path) -> Option<PathBuf> {

@@ -44,7 +44,7 @@ pub(super) fn keep_closed_streams_closed(command: &mut Command) {
 
 /// Lets go of the inherited pipes and sockets but `kept`, so that the other end sees the command
 /// close them. Files stay open, since closing one would drop a POSIX lock that came with it.
-pub(super) fn release_all_but(kept: RawFd) {
+pub fn release_all_but(kept: RawFd) {
     let Ok(null) = File::options().read(true).write(true).open("/dev/null") else {
         return;
     };

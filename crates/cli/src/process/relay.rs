@@ -14,12 +14,24 @@ use super::witness::Witness;
 const STOPS: [c_int; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
 
 /// A signal that is the job's to get.
-pub(super) struct Relayed {
-    pub signal: Signal,
+pub struct Relayed {
+    signal: Signal,
     was_to_the_group: bool,
 }
 
 impl Relayed {
+    pub fn number(&self) -> c_int {
+        self.signal.number()
+    }
+
+    pub fn sender(&self) -> pid_t {
+        self.signal.sender()
+    }
+
+    pub fn asks_to_end(&self) -> bool {
+        signals::asks_to_end(self.number())
+    }
+
     /// Whether it has still to be sent to that process.
     pub(super) fn has_missed(&self, pid: pid_t) -> bool {
         !self.was_to_the_group || process_group(pid) != process_group(own_pid())
@@ -39,8 +51,9 @@ impl Relayed {
     }
 
     /// `orphans` are our own children.
-    pub(super) fn pass_to_orphans(&self, orphans: impl Iterator<Item = pid_t>) {
+    pub(super) fn pass_to_orphans(&self, orphans: Vec<pid_t>) {
         orphans
+            .into_iter()
             .filter(|pid| self.has_missed(*pid))
             .for_each(|pid| self.signal.send_to(pid));
         // There is no longer a command to stop with.
@@ -59,7 +72,8 @@ pub(super) struct Relay {
 
 impl Relay {
     pub(super) fn start(command: &Command) -> Self {
-        // `pkill` goes by pid, so by the time that it reaches the one inside, the other has its signal.
+        // `pkill` signals in the order of PIDs. With the outside witness started first, its signal is
+        // there by the time that the inside one has its own, and is not taken for one to the group.
         let [outside, inside] = [false, true].map(|it| Witness::start(command, it).ok());
         Self { inside, outside }
     }
@@ -85,7 +99,8 @@ impl Relay {
             return signal.is_from_the_keyboard();
         };
         let saw = inside.saw(signal);
-        // A second one that came meanwhile may have merged with the first there, and not here.
+        // A repeat that came meanwhile may have merged with the first signal in the witness. Asked
+        // about later, the witness would deny it, and the command would get it once too often.
         if saw && signal.number() < libc::SIGRTMIN() {
             while let Some(repeat) = Signal::take(signal.number(), Duration::ZERO) {
                 inside.saw(&repeat);

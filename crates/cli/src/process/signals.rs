@@ -15,7 +15,7 @@ use libc::{c_int, pid_t, siginfo_t, sigset_t};
 /// The signals that ask a job to end.
 const ENDING: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
-/// Under `nohup`, a hangup does not.
+/// Not if it was ignored when we started, as SIGHUP is under `nohup`.
 pub(super) fn asks_to_end(signal: c_int) -> bool {
     ENDING.contains(&signal) && !is_ignored(signal)
 }
@@ -147,6 +147,18 @@ pub(super) fn stop_by(signal: c_int) {
     }
 }
 
+/// Starts a thread that takes no signal, so that the main thread gets them all. If there can be no
+/// thread, `work` is dropped.
+pub fn spawn_thread(work: impl FnOnce() + Send + 'static) {
+    // SAFETY: zeroes are a valid sigset_t, and every pointer is to a local.
+    unsafe {
+        let mut mask = zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all_but(&[]), &mut mask);
+        let _ = std::thread::Builder::new().spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, null_mut());
+    }
+}
+
 /// How signals were set up when we started.
 #[derive(Clone, Copy)]
 struct Inherited {
@@ -196,7 +208,7 @@ impl HeldSignals {
                 if SIGPIPE_WAS_IGNORED.load(Relaxed) {
                     libc::signal(libc::SIGPIPE, libc::SIG_IGN);
                 }
-                // The one signal that cannot be passed on.
+                // We cannot pass a SIGKILL on, so the kernel must.
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 Ok(())
             })

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 
 use vramcap_core::os;
 use vramcap_core::store::StateDir;
-
 use vramcap_core::units::lineage;
+
+use crate::process::tree;
 
 const PREFIX: &str = ".python-";
 const MOST_NOTES: usize = 64;
@@ -83,10 +84,8 @@ impl Inbox {
     pub fn clear(&self) {
         for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
             let name = entry.file_name().into_string().unwrap_or_default();
-            let pid = name
-                .split_once('-')
-                .map(|(pid, _)| Path::new("/proc").join(pid));
-            if !pid.is_some_and(|it| it.exists()) {
+            let pid = name.split_once('-').and_then(|(pid, _)| pid.parse().ok());
+            if pid.is_none_or(tree::has_ended) {
                 let _ = fs::remove_file(entry.path());
             }
         }

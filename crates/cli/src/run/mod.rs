@@ -1,7 +1,9 @@
 //! What `run` does while its job lives.
 
-mod holders;
+mod driver_users;
+mod life;
+mod listings;
 mod lookout;
+mod orphans;
 
-pub use holders::Oversight;
-pub use lookout::Lookout;
+pub use life::{Life, Manner, Outcome, Wait};

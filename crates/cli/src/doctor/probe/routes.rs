@@ -182,7 +182,14 @@ fn through_the_runtime() -> Result<RouteAnswer> {
 }
 
 fn total_in_nvml(cuda: &Cuda) -> Result<RouteAnswer> {
-    let read = || anyhow::Ok(Nvml::start()?.device(&cuda.uuid(0)?)?.memory()?.total);
+    let read = || {
+        anyhow::Ok(
+            Nvml::start()?
+                .device_with_digits(&cuda.uuid_digits(0)?)?
+                .memory()?
+                .total,
+        )
+    };
     Ok(read().map_or_else(
         |error| RouteAnswer::Absent(format!("{error:#}")),
         RouteAnswer::Total,

@@ -1,0 +1,65 @@
+//! Which of a job's processes have loaded the driver. This is read from /proc, and wakes no GPU.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+
+use libc::pid_t;
+use procfs::process::Process;
+
+use crate::cards::cuda::is_loaded_in;
+use crate::cards::visibility::VISIBLE_DEVICES;
+use crate::process::tree;
+
+/// Who has loaded the driver. Each gives the lookout more cards to watch than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DriverUsers {
+    Nobody,
+    /// Their ledgers say which cards they use.
+    Members,
+    /// A process that is no member, and may be using any card that the job can see.
+    Outsider,
+    /// One that has no `CUDA_VISIBLE_DEVICES`, as after `env -i`, and so sees every card.
+    OutsiderOnAnyCard,
+}
+
+/// What each process that is no member was found to be, and the size of its address space then.
+/// Its map is long, and is read again only when that size changes, as loading a library makes it.
+#[derive(Default)]
+pub struct Census(BTreeMap<pid_t, (u64, DriverUsers)>);
+
+impl Census {
+    /// `members` are the PIDs in the job's group. Those of other jobs are taken out.
+    pub fn take(&mut self, members: &mut Vec<u32>) -> DriverUsers {
+        let Some(pids) = tree::glance_at_descendants() else {
+            return DriverUsers::Outsider;
+        };
+        let (earlier, mut found) = (std::mem::take(&mut self.0), DriverUsers::Nobody);
+        let in_group = std::mem::take(members);
+        for pid in pids {
+            let own_pid = tree::innermost_pid(pid).unwrap_or(pid as u32);
+            if in_group.contains(&own_pid) {
+                members.push(own_pid);
+                found = found.max(DriverUsers::Members);
+            } else if let Some(size) = tree::stat(pid).map(|it| it.vsize) {
+                let known = earlier.get(&pid).filter(|it| it.0 == size);
+                let user = known.map_or_else(|| examine(pid), |it| it.1);
+                self.0.insert(pid, (size, user));
+                found = found.max(user);
+            }
+        }
+        found
+    }
+}
+
+fn examine(pid: pid_t) -> DriverUsers {
+    if !is_loaded_in(pid) {
+        return DriverUsers::Nobody;
+    }
+    match Process::new(pid).and_then(|it| it.environ()) {
+        // A process that is ending has no variables left to read.
+        Ok(all) if !all.contains_key(OsStr::new(VISIBLE_DEVICES)) && is_loaded_in(pid) => {
+            DriverUsers::OutsiderOnAnyCard
+        }
+        _ => DriverUsers::Outsider,
+    }
+}
