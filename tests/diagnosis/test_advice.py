@@ -63,7 +63,9 @@ CLIENTS = {
     "llama.cpp with a fixed context": Row(LLAMA, "--limit 1GiB", "near_miss", ("more later",)),
 }
 REPLAYS = {
-    "wsl-build": Row([REPLAY, "wsl-build", "--share"], "", "others", variables=DESKTOP),
+    "a share of the total": Row([REPLAY, "wsl-build", "--share"], "", "others", variables=DESKTOP),
+    # No setting is offered on WSL, and test_explain.py tries the one for Linux.
+    "wsl-build": Row([REPLAY, "wsl-build"], "", "unknown_size", variables=DESKTOP, cures=0),
     "huge-context": Row(
         [REPLAY, "huge-context"], "--limit 100GiB", "too_large", (), {"sim_cards": "143771MiB"}, 0
     ),

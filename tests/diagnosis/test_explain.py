@@ -35,14 +35,44 @@ def each_suggestion_works(bench, command, printed, *flags):
     return [suggested[0] for suggested in suggestions(printed)]
 
 
-@pytest.mark.parametrize("handles", ["one", "many"])
-@pytest.mark.parametrize("size", [["--share"], ["--fixed"]], ids=["sized", "fixed"])
-def test_wsl_build_blames_the_desktop_and_finishes_as_suggested(bench, size, handles):
+@pytest.mark.parametrize("size", ["--share", "--fixed"])
+def test_one_buffer_that_fits_the_card_blames_the_desktop_and_finishes_as_suggested(bench, size):
     bench.configure(**WSL_CARD)
-    command = [REPLAY, "wsl-build", "--handles", handles, *size]
+    command = [REPLAY, "wsl-build", size]
     printed = fails(bench, command, "others")
     assert "other programs held 1.46 GiB" in printed
     assert each_suggestion_works(bench, command, printed) == ["--headroom"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--headroom", "256MiB"], ["--spill", "128MiB"]])
+@pytest.mark.parametrize("options", ["", "--handles many", "--fixed --handles many"])
+def test_a_buffer_in_pieces_has_an_unknown_size_and_finishes_as_suggested(bench, options, flags):
+    bench.configure(**WSL_CARD)
+    command = [REPLAY, "wsl-build", *options.split()]
+    assert bench.judge.figure("peak") == 0
+    printed = fails(bench, command, "unknown_size", *flags)
+    reached = re.search(r"not known, as it came in pieces; it got as far as ([\d.]+) GiB", printed)
+    held = bench.judge.figure("peak") + bench.judge.figure("host_peak")
+    assert float(reached[1]) == pytest.approx(held / GIB, abs=0.01)
+    assert "size of the model's weights" in printed and " short" not in printed
+    assert each_suggestion_works(bench, command, printed, *flags) == ["--spill"]
+
+
+def test_a_buffer_in_pieces_on_wsl_is_told_what_can_work(bench):
+    printed = fails(bench.configure(sim_cards="rtx5070-wsl"), [REPLAY, "wsl-build"], "unknown_size")
+    assert all(it in printed for it in ("native Linux", "quantised checkpoint", "larger card"))
+    assert suggestions(printed) == []
+
+
+def test_an_overflow_on_wsl_is_explained_and_headroom_stops_it(bench):
+    bench.configure(sim_cards="rtx5070-wsl")
+    command = job("probe=9000", "probe=9000", "probe=9000")
+    assert run_reported(bench, command)[0].returncode == 0
+    printed = bench.vramcap("explain", "report.json").stdout
+    assert "the driver has overflowed to host memory, which is slow" in printed
+    (flags,) = suggestions(printed)
+    _, report = run_reported(bench, command, *flags)
+    assert report["devices"][0]["peak"] < 11 * GIB and verdict(bench)["cause"] == "routine"
 
 
 def test_wsl_build_that_follows_the_card_finishes_as_suggested_where_nothing_can_spill(bench):
@@ -51,11 +81,10 @@ def test_wsl_build_that_follows_the_card_finishes_as_suggested_where_nothing_can
     each_suggestion_works(bench, command, fails(bench, command, "others"))
 
 
-@pytest.mark.parametrize("handles", ["one", "many"])
 @pytest.mark.parametrize("spill", ["off", "128MiB"])
-def test_a_fixed_wsl_build_under_headroom_is_told_to_spill(bench, handles, spill):
+def test_a_fixed_wsl_build_under_headroom_is_told_to_spill(bench, spill):
     bench.configure(**WSL_CARD)
-    command = [REPLAY, "wsl-build", "--fixed", "--handles", handles]
+    command = [REPLAY, "wsl-build", "--fixed"]
     flags = ["--headroom", "256MiB", "--spill", spill]
     printed = fails(bench, command, "near_miss", *flags)
     assert each_suggestion_works(bench, command, printed, *flags) == ["--spill"]
@@ -106,9 +135,9 @@ def test_pool_growth_gets_its_rate_and_finishes_as_suggested(bench, pace):
     command = [REPLAY, "pool-growth", "--pace", pace]
     printed = fails(bench, command, "growth")
     rate = r"pool grew steadily, by [34][.\d]* GiB in .* \([.\d]+ .iB/s\)"
-    assert re.search(
-        rate if pace else r"pool grew by [34][.\d]* GiB in many small requests", printed
-    )
+    # With no pace, how long it took is up to the machine.
+    quick = r"|pool grew by [34][.\d]* GiB in many small requests"
+    assert re.search(rate if pace else rate + quick, printed)
     assert "vramcap health" in printed
     assert each_suggestion_works(bench, command, printed) == ["--advertise"]
 
@@ -143,7 +172,7 @@ def test_a_fixed_job_in_small_pieces_is_given_the_whole_card(bench):
 def test_a_buffer_that_grows_in_pieces_past_the_limit_and_the_card_finishes_as_suggested(bench):
     bench.configure(**WSL_CARD)
     command = [REPLAY, "wsl-build", "--fixed", "--handles", "many"]
-    printed = fails(bench, command, "near_miss", "--limit", "4GiB")
+    printed = fails(bench, command, "unknown_size", "--limit", "4GiB")
     assert bench.vramcap("run", *suggestions(printed)[0], "--", *command).returncode == 0
 
 
@@ -190,7 +219,7 @@ def test_the_fatal_refusal_is_told_from_the_routine_ones(bench):
 
 
 def test_a_failure_soon_after_a_survived_refusal_is_left_open(bench):
-    command = job("probe=80000", "sleep=20", "hold=1000", "exit=1")
+    command = job("probe=80000", "hold=1000", "exit=1")
     assert "cannot tell whether that is why" in fails(bench, command, "unclear")
 
 
@@ -308,6 +337,12 @@ def test_a_bad_report_gets_a_clear_error(bench, change, complaint):
     assert not (bench.folder / "page.html").exists()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_opens_as_windows_saves_it(bench, encoding):
+    (bench.folder / "saved.json").write_text(FORMAT_1.read_text(), encoding, newline="\r\n")
+    assert verdict(bench, "saved.json") == verdict(bench, FORMAT_1)
+
+
 def test_an_endless_file_is_not_read_to_its_end(bench):
     assert "larger than 64 MiB" in bench.vramcap("explain", "/dev/zero").stderr
 
@@ -320,7 +355,8 @@ def test_the_page_never_replaces_the_report(bench):
 
 def test_no_figures_break_explain(bench):
     chance = random.Random(6)
-    original = json.loads(FORMAT_1.read_text())
+    _, fresh = run_reported(bench, job("hold=500", "hold=600"), "--limit", "1GiB", "--group", "a/b")
+    originals = [json.loads(FORMAT_1.read_text()), fresh]
     small = {"format_version", "pid", "index", "code"}
 
     def scramble(node, rate):
@@ -331,8 +367,8 @@ def test_no_figures_break_explain(bench):
                 node[key] = chance.choice([0, 1, 2**63, 2**64 - 1, chance.getrandbits(38)])
 
     causes = set()
-    for _ in range(150):
-        report = copy.deepcopy(original)
+    for _ in range(300):
+        report = copy.deepcopy(chance.choice(originals))
         scramble(report, chance.choice([0.05, 0.3, 1]))
         write(bench, report)
         explained = bench.vramcap("explain", "report.json", "--json", "--html", "page.html")

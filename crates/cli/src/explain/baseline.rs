@@ -194,24 +194,13 @@ fn summed(report: &Report, parts: impl Fn(&Device) -> Vec<(String, u64)>) -> Byt
     sums
 }
 
-/// Where a report has no peaks for its phases, they are read off its timeline.
 fn phase_peaks(report: &Report) -> Bytes {
     let mut peaks = Bytes::new();
-    for (index, phase) in report.phases.iter().enumerate() {
-        let Some(name) = &phase.name else { continue };
-        let by_timeline = || {
-            let next = report.phases[index + 1..]
-                .iter()
-                .find(|it| it.pid == phase.pid);
-            let end_ms = next.map_or(u64::MAX, |it| it.at_ms);
-            let samples = report.devices.iter().flat_map(|device| &device.timeline);
-            samples
-                .filter(|it| it.until_ms > phase.at_ms && it.at_ms <= end_ms)
-                .map(|it| it.used)
-                .max()
-        };
-        let peak = peaks.entry(name.clone()).or_default();
-        *peak = phase.peak.or_else(by_timeline).unwrap_or(0).max(*peak);
+    for phase in &report.phases {
+        if let (Some(name), Some(bytes)) = (&phase.name, phase.peak) {
+            let peak = peaks.entry(name.clone()).or_default();
+            *peak = bytes.max(*peak);
+        }
     }
     peaks
 }

@@ -1,6 +1,7 @@
 //! The JSON report: a copy of a ledger. Sizes are bytes; times are milliseconds since its start.
 
 mod around;
+mod migrate;
 mod read;
 mod trace;
 mod write;
@@ -154,6 +155,24 @@ impl Device {
             last_free,
             ..Self::default()
         })
+    }
+
+    /// What programs outside the group held at a refusal.
+    pub(crate) fn others_at(&self, refusal: &RefusalGroup) -> u64 {
+        let not_ours = self.real_total.saturating_sub(refusal.used);
+        let then = refusal.real_free.map(|free| not_ours.saturating_sub(free));
+        then.or(self.others).unwrap_or(0)
+    }
+
+    /// The most that the card has room for, beside `taken` and the headroom.
+    pub(crate) fn room_beside(&self, taken: u64) -> u64 {
+        self.real_total
+            .saturating_sub(taken.saturating_add(self.headroom))
+    }
+
+    /// NVML has no figures by process there, and nobody knows how much host memory its driver offers.
+    pub(crate) fn may_be_wsl(&self) -> bool {
+        self.overhead_methods.contains(&OverheadMethod::Measured)
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::error::Category;
 
-use super::{FORMAT_VERSION, Report};
+use super::{FORMAT_VERSION, Report, migrate};
 use vramcap_core::units::{Human, MIB};
 
 /// Several times what the most cards and the longest timeline come to.
@@ -56,14 +56,15 @@ impl Report {
         if json.len() as u64 > MAX_BYTES {
             return Err(ReadError::TooLarge);
         }
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        match json.trim_ascii_start().first() {
+        // A BOM overrides UTF-8: `>` in Windows PowerShell writes UTF-16.
+        let (json, ..) = encoding_rs::UTF_8.decode(json);
+        match json.trim_ascii_start().bytes().next() {
             None => return Err(ReadError::Empty),
             Some(b'{') => {}
             Some(_) => return Err(ReadError::Foreign),
         }
         let header: Header =
-            serde_json::from_slice(json).map_err(|error| match error.classify() {
+            serde_json::from_str(&json).map_err(|error| match error.classify() {
                 Category::Eof => ReadError::Truncated,
                 Category::Syntax => ReadError::Damaged(error),
                 Category::Data | Category::Io => ReadError::Foreign,
@@ -73,7 +74,11 @@ impl Report {
                 Err(ReadError::Foreign)
             }
             0 => Err(ReadError::Foreign),
-            1..=FORMAT_VERSION => serde_json::from_slice(json).map_err(ReadError::Damaged),
+            1..=FORMAT_VERSION => {
+                let mut report = serde_json::from_str(&json).map_err(ReadError::Damaged)?;
+                migrate::bring_up_to_date(&mut report);
+                Ok(report)
+            }
             newer => Err(ReadError::Newer(newer)),
         }
     }
@@ -83,6 +88,21 @@ impl Report {
 mod tests {
     use super::*;
     use crate::Device;
+
+    #[test]
+    fn a_report_opens_in_each_encoding_that_has_a_bom() {
+        let report = Report {
+            format_version: FORMAT_VERSION,
+            command: vec!["é 😀".into()],
+            ..Report::default()
+        };
+        let text = format!("\u{feff}{}\r\n", serde_json::to_string(&report).unwrap());
+        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [text.as_bytes(), &little, &big] {
+            assert_eq!(Report::parse(bytes).unwrap(), report);
+        }
+    }
 
     #[test]
     fn a_report_cut_anywhere_is_called_truncated() {

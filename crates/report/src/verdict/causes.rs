@@ -1,14 +1,20 @@
 //! Chooses the cause of a shortage, and the steps that go with it.
 
-use crate::{Neighbour, Refuser};
+use vramcap_core::settings::Key;
 use vramcap_core::units::{GIB, Human, Kind, MIB, TIB};
 
 use super::asker::Asker;
 use super::leak::Growth;
-use super::levels::{Obstacle, Owner};
+use super::levels::Obstacle;
+use super::remedies::{
+    end_orphans, higher_limit, more_room, more_slack, only_slack, own_reserve, share_the_card,
+    with_the_programs_part,
+};
 use super::shortage::{NOISE, Shortage};
-use super::text::{OUT_OF_MEMORY, holder, refuser};
-use super::{Cause, Step, Verdict};
+use super::step::{Advice, Flag, Step};
+use super::text::{OUT_OF_MEMORY, counted, holder, refuser};
+use super::{Cause, Verdict, facts, spill};
+use crate::{BudgetLevel, Device, Refuser};
 
 /// A context or a module that fails with more than this free did not fail for lack of room.
 const LARGEST_LOAD: u64 = GIB;
@@ -17,435 +23,377 @@ const ABSURD: u64 = 128 * TIB;
 /// What expandable segments can leave unused: a part of a page at each end of a few gaps.
 const GAPS_THAT_STAY: u64 = 64 * MIB;
 
+/// The cause, the end of the headline, and the steps.
 type Finding = (Cause, String, Vec<Step>);
 
-impl Shortage<'_> {
-    pub fn verdict(&self) -> Verdict {
-        let (cause, reason, mut steps) = match &self.growth {
-            _ if self.size >= ABSURD => return self.bad_size(),
-            _ if self.refusal.by == Refuser::PinnedHost => return self.pinned_host(),
-            _ if self.size == 0 && self.refusal.by == Refuser::Driver => return self.failed_load(),
-            _ if self.had_room() => return self.unexplained(),
-            _ if self.is_of_kind(Kind::Managed) && self.refusal.by == Refuser::Vramcap => {
-                self.managed()
-            }
-            _ if self.is_too_large() => self.too_large(),
-            _ if self.is_crowded() => self.crowded(),
-            _ if self.is_kept_out_by_reserves() => self.reserved(),
-            Some(growth) => self.grew(growth),
-            None if self.others_are_to_blame() => self.crowded_out(),
-            None if self.is_fragmented() => self.fragmented(),
-            None if self.had_filled_what_it_saw() => self.filled(),
-            None if self.is_size_unknown() => self.unknown_size(),
-            None => self.missed(),
-        };
-        steps.sort_by_key(|step| !step.sure);
-        let mut facts = self.facts(cause);
-        if !steps.iter().any(|step| step.sure) {
-            facts.push("No setting is sure to help.".into());
+pub fn verdict(it: &Shortage) -> Verdict {
+    let by = it.refusal.by;
+    let (cause, reason, mut steps) = match &it.growth {
+        _ if it.size >= ABSURD => return bad_size(it),
+        _ if by == Refuser::PinnedHost => return pinned_host(it),
+        _ if by == Refuser::Driver && it.size == 0 => return failed_load(it),
+        _ if by == Refuser::Driver && it.need.saturating_add(NOISE) <= it.card_room => {
+            return unexplained(it);
         }
-        self.out_of_memory(cause, &reason, facts, steps)
+        _ if by == Refuser::Vramcap && it.is_of_kind(Kind::Managed) => managed(it),
+        _ if is_too_large(it) => too_large(it),
+        _ if is_crowded(it) => crowded(it),
+        None if hides_the_need(it) => unknown_size(it),
+        _ if is_kept_out_by_reserves(it) => reserved(it),
+        Some(growth) => grew(it, growth),
+        None if others_are_to_blame(it) => crowded_out(it),
+        None if is_fragmented(it) => fragmented(it),
+        None if had_filled_what_it_saw(it) => filled(it),
+        None if it.is_size_unknown() => unknown_size(it),
+        None => missed(it),
+    };
+    steps.sort_by_key(|step| !step.sure);
+    let mut facts = facts::of(it, cause);
+    if !steps.iter().any(|step| step.sure) {
+        facts.push("No setting is sure to help.".into());
     }
+    out_of_memory(it, (cause, reason, steps), facts)
+}
 
-    fn out_of_memory(
-        &self,
-        cause: Cause,
-        reason: &str,
-        facts: Vec<String>,
-        steps: Vec<Step>,
-    ) -> Verdict {
-        let headline = format!("Out of memory on GPU {}: {reason}.", self.device.index);
-        Verdict {
-            cause,
-            device: Some(self.device.index),
-            headline,
-            facts,
-            steps,
+fn out_of_memory(it: &Shortage, (cause, reason, steps): Finding, facts: Vec<String>) -> Verdict {
+    Verdict {
+        cause,
+        device: Some(it.device.index),
+        headline: format!("Out of memory on GPU {}: {reason}.", it.device.index),
+        facts,
+        steps,
+    }
+}
+
+/// Within 1% of the card counts as well: a context takes that much.
+fn is_too_large(it: &Shortage) -> bool {
+    let card = it.device.real_total;
+    it.size > card / 100 * 99 && it.need > card
+}
+
+/// Whether the job's other processes hold what this one lacked, while another card has room.
+fn is_crowded(it: &Shortage) -> bool {
+    held_by_its_fellows(it) >= it.shortfall().max(it.refusal.used / 4)
+        && !cards_with_room(it).is_empty()
+}
+
+fn held_by_its_fellows(it: &Shortage) -> u64 {
+    let sharing = it.refusal.sharing;
+    sharing.map_or(0, |sharing| it.refusal.used.saturating_sub(sharing.own))
+}
+
+/// A request in pieces always fails by less than one piece, so anything that holds that much would
+/// seem to be the cause. Only a tensor that is small beside the rest leaves other causes open.
+fn hides_the_need(it: &Shortage) -> bool {
+    it.is_size_unknown() && (it.asker != Asker::PyTorch || it.size > it.refusal.used / 4)
+}
+
+fn is_kept_out_by_reserves(it: &Shortage) -> bool {
+    let room = it.levels.room();
+    // Other users' reserves are no level of their own: they come off what is free.
+    let was_told_so = it
+        .refusal
+        .budget
+        .as_ref()
+        .is_some_and(|it| it.level == BudgetLevel::Reserves);
+    match room.is_cut_by_reserves {
+        true => {
+            room.tightest.used.saturating_add(it.cost()) <= room.tightest.limit
+                && it.need <= it.card_room
         }
+        false => was_told_so && it.need <= it.card_room,
     }
+}
 
-    fn had_room(&self) -> bool {
-        self.refusal.by == Refuser::Driver && self.need.saturating_add(NOISE) <= self.card_room
-    }
+fn others_are_to_blame(it: &Shortage) -> bool {
+    let fits_alone = it.need <= it.device.real_total.min(it.refusal.limit);
+    let was_shown_theirs = it.refusal.total >= it.card_room.saturating_add(NOISE);
+    let hold_much = it.others >= it.device.real_total / 10;
+    let is_theirs_enough = was_shown_theirs && (hold_much || !had_filled_what_it_saw(it));
+    it.lacked_what_others_held()
+        && fits_alone
+        && (is_theirs_enough || it.orphans().next().is_some())
+}
 
-    /// Within 1% of the card counts as well: a context takes that much.
-    fn is_too_large(&self) -> bool {
-        let card = self.device.real_total;
-        self.size > card / 100 * 99 && self.need > card
-    }
+/// What PyTorch kept in its segments and could not give back.
+fn cached(it: &Shortage) -> u64 {
+    let failure = it.failure.filter(|_| it.is_by_segments());
+    failure.map_or(0, |(_, moment)| moment.cached)
+}
 
-    /// Whether the job's other processes hold what this one lacked, while another card has room.
-    fn is_crowded(&self) -> bool {
-        self.refusal.sharing.is_some_and(|it| {
-            let theirs = self.refusal.used.saturating_sub(it.own);
-            theirs >= self.shortfall().max(self.refusal.used / 4)
-                && !self.cards_with_room().is_empty()
-        })
-    }
+/// Every cache has some gaps, and a job that fills its room with tensors is not cured of them.
+fn is_fragmented(it: &Shortage) -> bool {
+    let cached = cached(it);
+    let usable = cached.saturating_sub(GAPS_THAT_STAY.max(cached / 8));
+    cached >= it.refusal.used / 8 && usable >= it.shortfall()
+}
 
-    fn is_kept_out_by_reserves(&self) -> bool {
-        let (room, asked) = (
-            self.levels.room(),
-            self.need.saturating_sub(self.refusal.used),
-        );
-        room.is_cut_by_reserves && room.tightest.used.saturating_add(asked) <= room.tightest.limit
-    }
+fn had_filled_what_it_saw(it: &Shortage) -> bool {
+    let used = it.refusal.used;
+    used >= it.shown() / 5 * 4 && it.held_as(Kind::Overhead) <= used / 2 && it.size <= used / 4
+}
 
-    fn others_are_to_blame(&self) -> bool {
-        let fits_alone = self.need <= self.device.real_total.min(self.refusal.limit);
-        let was_shown_theirs = self.refusal.total >= self.card_room.saturating_add(NOISE);
-        let hold_much = self.others >= self.device.real_total / 10;
-        let is_theirs_enough = was_shown_theirs && (hold_much || !self.had_filled_what_it_saw());
-        self.others >= NOISE
-            && fits_alone
-            && self.need > self.card_room
-            && (is_theirs_enough || self.orphans().next().is_some())
-    }
+/// A phrase for each kind of card that could have taken this process with its request.
+fn cards_with_room(it: &Shortage) -> Vec<String> {
+    let has_room = |card: &&Device| {
+        let taken = card.peak.saturating_add(card.others.unwrap_or(0));
+        card.uuid != it.device.uuid && taken.saturating_add(it.size) <= card.limit
+    };
+    let roomy = it.report.devices.iter().filter(has_room);
+    let roomy: Vec<String> = roomy.map(|it| it.index.to_string()).collect();
+    let roomy = match roomy.len() {
+        0 => None,
+        1 => Some(format!("GPU {} had room", roomy[0])),
+        _ => Some(format!("GPUs {} had room", roomy.join(", "))),
+    };
+    let sharing = it.refusal.sharing.unwrap_or_default();
+    let unused = sharing.cards.saturating_sub(it.report.devices.len() as u64);
+    // With fewer cards than processes, some have to share.
+    let unused = (unused > 0 && sharing.cards >= sharing.processes)
+        .then(|| format!("it left {} unused", counted(unused, "other card")));
+    roomy.into_iter().chain(unused).collect()
+}
 
-    /// What PyTorch kept in its segments and could not give back.
-    fn cached(&self) -> u64 {
-        self.failure
-            .filter(|_| self.is_by_segments())
-            .map_or(0, |(_, moment)| moment.cached)
-    }
-
-    /// Every cache has some gaps, and a job that fills its room with tensors is not cured of them.
-    fn is_fragmented(&self) -> bool {
-        let usable = self
-            .cached()
-            .saturating_sub(GAPS_THAT_STAY.max(self.cached() / 8));
-        self.cached() >= self.refusal.used / 8 && usable >= self.shortfall()
-    }
-
-    fn had_filled_what_it_saw(&self) -> bool {
-        let (size, used) = (self.size, self.refusal.used);
-        // PyTorch's handles are its tensors, where another program's are one buffer in pieces.
-        let is_one_buffer = self.asker != Asker::PyTorch
-            && (self.refusal.at_least || (self.held_as(Kind::Vmm) > used / 2 && size <= NOISE));
-        used >= self.shown() / 5 * 4
-            && self.held_as(Kind::Overhead) <= used / 2
-            && size <= used / 4
-            && !is_one_buffer
-    }
-
-    fn bad_size(&self) -> Verdict {
-        let origin = match self.size.cast_signed() {
-            negative @ ..0 => {
-                format!("As a signed number it is {negative}: a negative size has wrapped around.")
-            }
-            _ => "It may be a product that overflowed, or a value that was never set.".into(),
-        };
-        let place = if self.failure.is_some() {
-            ""
-        } else {
-            "; in Python, `--trace` names the line"
-        };
-        Verdict {
-            cause: Cause::BadSize,
-            device: Some(self.device.index),
-            headline: format!(
-                "A request for {} bytes is a fault in the program, and no shortage of memory.",
-                self.size
-            ),
-            facts: [format!("{}.", self.request()), origin]
-                .into_iter()
-                .chain(self.requesting_line())
-                .collect(),
-            steps: vec![Step::advice(format!(
-                "No setting helps. Check how the size is computed{place}."
-            ))],
+fn bad_size(it: &Shortage) -> Verdict {
+    let origin = match it.size.cast_signed() {
+        negative @ ..0 => {
+            format!("As a signed number it is {negative}: a negative size has wrapped around.")
         }
+        _ => "It may be a product that overflowed, or a value that was never set.".into(),
+    };
+    let facts = [format!("{}.", facts::request(it)), origin].into_iter();
+    let (size, is_traced) = (it.size, it.failure.is_some());
+    Verdict {
+        cause: Cause::BadSize,
+        device: Some(it.device.index),
+        headline: format!(
+            "A request for {size} bytes is a fault in the program, and no shortage of memory."
+        ),
+        facts: facts.chain(facts::requesting_line(it)).collect(),
+        steps: vec![Advice::CheckTheSize { is_traced }.into()],
     }
+}
 
-    fn too_large(&self) -> Finding {
-        let (size, card, spill) = (self.size, self.device.real_total, self.spill());
-        let relation = if size > card { "more than" } else { "nearly" };
-        let so = if spill.is_some() {
-            "it can only be spilled"
-        } else {
-            "no setting fits it on this card"
-        };
-        let reason = format!(
-            "one request of {} is {relation} the whole card ({}), so {so}",
-            Human(size),
-            Human(card)
-        );
-        (
-            Cause::TooLarge,
-            reason,
-            spill.into_iter().chain([self.asker.need_less()]).collect(),
+fn too_large(it: &Shortage) -> Finding {
+    let (size, card, spill) = (it.size, it.device.real_total, spill::step(it));
+    let relation = if size > card { "more than" } else { "nearly" };
+    let so = match spill {
+        Some(_) => "it can only be spilled",
+        None => "no setting fits it on this card",
+    };
+    let (size, card) = (Human(size), Human(card));
+    let reason = format!("one request of {size} is {relation} the whole card ({card}), so {so}");
+    let steps = spill.into_iter().chain([Advice::NeedLess(it.asker).into()]);
+    (Cause::TooLarge, reason, steps.collect())
+}
+
+fn crowded(it: &Shortage) -> Finding {
+    let (held, room) = (
+        Human(held_by_its_fellows(it)),
+        cards_with_room(it).join(" and "),
+    );
+    let reason = format!("the job's other processes held {held} on this card, while {room}");
+    // More room would only let the next rank load here too.
+    let step = Advice::OneRankForEachCard(it.asker).into();
+    (Cause::Crowded, reason, vec![step])
+}
+
+fn reserved(it: &Shortage) -> Finding {
+    let reason = format!("other groups' reserves left it {}", Human(it.room));
+    let steps = more_room(it).into_iter().chain([own_reserve(it)]);
+    (Cause::Reserved, reason, steps.collect())
+}
+
+fn grew(it: &Shortage, growth: &Growth) -> Finding {
+    let took_a_share = it.refusal.used.saturating_sub(growth.bytes) >= it.shown() / 2;
+    let mut steps = match it.has_looked() && took_a_share {
+        true => more_slack(it, growth.bytes),
+        false => more_room(it).into_iter().take(1).collect(),
+    };
+    let has_group = it.report.group_lives_on;
+    let line = growth.line.clone().map(Advice::FixTheLine);
+    steps.push(
+        line.unwrap_or(Advice::RestartWhenUnhealthy { has_group })
+            .into(),
+    );
+    (Cause::Growth, growth.describe(), steps)
+}
+
+fn crowded_out(it: &Shortage) -> Finding {
+    let known = it.device.neighbours.iter().flat_map(|it| &it.members);
+    let (who, held) = match known.max_by_key(|it| it.bytes) {
+        Some(largest) if it.orphans().any(|it| it.members.contains(largest)) => {
+            let who = format!("{}, left running by an earlier run,", holder(largest));
+            (who, largest.bytes)
+        }
+        Some(largest) if largest.bytes > it.others / 2 => (holder(largest), largest.bytes),
+        _ => ("other programs".into(), it.others),
+    };
+    let (held, shown) = (Human(held), Human(it.refusal.total));
+    let reason = format!("{who} held {held} of the {shown} that it was shown");
+    let close = Advice::CloseOthers {
+        needed: it.shortfall(),
+    };
+    let steps = match end_orphans(it) {
+        Some(end) => [Some(end), share_the_card(it)],
+        None => [share_the_card(it), Some(close.into())],
+    };
+    (Cause::Others, reason, steps.into_iter().flatten().collect())
+}
+
+fn fragmented(it: &Shortage) -> Finding {
+    let (cached, size) = (Human(cached(it)), Human(it.size));
+    let reason =
+        format!("PyTorch's cache is fragmented; it had {cached} unused, but in no piece of {size}");
+    let cure = Step::from(Advice::ExpandableSegments).sure_if(true);
+    let steps = [cure].into_iter().chain(more_room(it));
+    (Cause::Fragmented, reason, steps.collect())
+}
+
+fn filled(it: &Shortage) -> Finding {
+    let share = it.refusal.used as f64 / it.shown().max(1) as f64;
+    let (percent, shown) = ((share * 100.0).floor().min(100.0), Human(it.shown()));
+    let reason =
+        format!("it filled {percent:.0}% of the {shown} that it was shown, then needed more");
+    let wanted = it.shortfall().saturating_mul(2).max(it.size);
+    let mut steps = match it.has_looked() {
+        true => more_slack(it, wanted),
+        false => more_room(it),
+    };
+    // It never asked what is free, but a builder takes its share of the total.
+    if !it.has_looked() && it.asker != Asker::PyTorch && it.refusal.total >= it.room {
+        steps.extend(only_slack(it, wanted));
+    }
+    (Cause::Filled, reason, with_the_programs_part(it, steps))
+}
+
+fn missed(it: &Shortage) -> Finding {
+    let (need, bound) = (Human(it.need), facts::bound(it));
+    let reason = if it.is_piecemeal() {
+        format!("{bound}, and it was still growing there")
+    } else if it.may_be_fragmented() {
+        let (held, size) = (Human(it.held_as(Kind::Plain)), Human(it.size));
+        format!(
+            "PyTorch held {held}, as tensors or as a fragmented cache, and asked for {size} more; {bound}"
         )
-    }
+    } else if it.shortfall() <= it.room / 4 {
+        format!("a near miss; it needs at least {need}, and {bound}")
+    } else {
+        format!("it needs at least {need}, and {bound}")
+    };
+    let fits_the_card = it.levels.raises(it.cost()) != Err(Obstacle::Card);
+    let cause = match fits_the_card || it.is_within_reach_of_spill() {
+        true => Cause::NearMiss,
+        false => Cause::FarMiss,
+    };
+    (cause, reason, with_the_programs_part(it, more_room(it)))
+}
 
-    fn crowded(&self) -> Finding {
-        let sharing = self.refusal.sharing.unwrap_or_default();
-        let reason = format!(
-            "the job's other processes held {} on this card, while {}",
-            Human(self.refusal.used.saturating_sub(sharing.own)),
-            self.cards_with_room().join(" and ")
-        );
-        let how = match self.asker {
-            Asker::PyTorch => {
-                "call `torch.cuda.set_device(local_rank)` first, and give `torch.load` a `map_location`"
-            }
-            _ => {
-                "choose the device before the first allocation, or give each its own CUDA_VISIBLE_DEVICES"
-            }
-        };
-        // More room would only let the next rank load here too.
-        (
-            Cause::Crowded,
-            reason,
-            vec![Step::advice(format!(
-                "Keep each rank on its own card: {how}."
-            ))],
-        )
-    }
-
-    fn reserved(&self) -> Finding {
-        let reason = format!("other groups' reserves left it {}", Human(self.room));
-        let steps = self.more_room().into_iter().chain([self.own_reserve()]);
-        (Cause::Reserved, reason, steps.collect())
-    }
-
-    fn grew(&self, growth: &Growth) -> Finding {
-        let took_a_share = self.refusal.used.saturating_sub(growth.bytes) >= self.shown() / 2;
-        let mut steps = match self.has_looked() && took_a_share {
-            true => self.more_slack(growth.bytes),
-            false => self.more_room().into_iter().take(1).collect(),
-        };
-        let find = match (&growth.line, self.report.group_lives_on) {
-            (Some(line), _) => format!("free what {line} allocates, or stop keeping it"),
-            (None, true) => "restart it when `vramcap health` fails for its group; in Python, `--trace` names the line".into(),
-            (None, false) => "run it with `--group NAME`, and restart it when `vramcap health NAME` fails; in Python, `--trace` names the line".into(),
-        };
-        steps.push(Step::advice(format!(
-            "If it never levels off it is a leak, which outgrows any setting: {find}."
-        )));
-        (Cause::Growth, growth.describe(), steps)
-    }
-
-    pub fn orphans(&self) -> impl Iterator<Item = &Neighbour> {
-        self.device
-            .neighbours
-            .iter()
-            .filter(|it| it.is_orphaned && it.used >= NOISE)
-    }
-
-    fn crowded_out(&self) -> Finding {
-        let orphans: Vec<_> = self.orphans().flat_map(|it| &it.members).collect();
-        let theirs = orphans
-            .iter()
-            .map(|it| it.bytes)
-            .fold(0, u64::saturating_add);
-        let known = self.device.neighbours.iter().flat_map(|it| &it.members);
-        let (who, held) = match known.max_by_key(|it| it.bytes) {
-            Some(largest) if orphans.contains(&largest) => (
-                format!("{}, left running by an earlier run,", holder(largest)),
-                largest.bytes,
-            ),
-            Some(largest) if largest.bytes > self.others / 2 => (holder(largest), largest.bytes),
-            _ => ("other programs".into(), self.others),
-        };
-        let reason = format!(
-            "{who} held {} of the {} that it was shown",
-            Human(held),
-            Human(self.refusal.total)
-        );
-        let back = Human(self.shortfall());
-        let pids: Vec<String> = orphans
-            .iter()
-            .filter_map(|it| Some(it.pid?.to_string()))
-            .collect();
-        let mut steps = Vec::from_iter(self.share_the_card());
-        if pids.is_empty() {
-            steps.push(Step::advice(format!("Or close them (`nvidia-smi` lists those it can see): it needs at least {back} back.")));
-        } else {
-            let text = format!(
-                "if `vramcap status` still lists that and nobody needs it, this gives {} back.",
-                Human(theirs)
-            );
-            let mut end = Step::advice(text).sure_if(
-                theirs >= self.shortfall() && self.fits_its_limits() && !self.is_size_unknown(),
-            );
-            end.add_command(format!("kill {}", pids.join(" ")));
-            steps.insert(0, end);
-        }
-        (Cause::Others, reason, steps)
-    }
-
-    fn fragmented(&self) -> Finding {
-        let reason = format!(
-            "PyTorch's cache is fragmented; it had {} unused, but in no piece of {}",
-            Human(self.cached()),
-            Human(self.size)
-        );
-        let step = self
-            .expandable_segments("PyTorch can then give the gaps back, and use them for any size.");
-        (
-            Cause::Fragmented,
-            reason,
-            [step.sure_if(true)]
-                .into_iter()
-                .chain(self.more_room())
-                .collect(),
-        )
-    }
-
-    fn filled(&self) -> Finding {
-        let share = self.refusal.used as f64 / self.shown().max(1) as f64;
-        let reason = format!(
-            "it filled {:.0}% of the {} that it was shown, then needed more",
-            (share * 100.0).floor().min(100.0),
-            Human(self.shown())
-        );
-        let wanted = self.shortfall().saturating_mul(2).max(self.size);
-        let mut steps = if self.has_looked() {
-            self.more_slack(wanted)
-        } else {
-            self.more_room()
-        };
-        // It never asked what is free, but a builder takes its share of the total.
-        if !self.has_looked() && self.asker != Asker::PyTorch && self.refusal.total >= self.room {
-            steps.extend(self.only_slack(wanted));
-        }
-        (Cause::Filled, reason, self.with_the_programs_part(steps))
-    }
-
-    fn missed(&self) -> Finding {
-        let steps = self.more_room();
-        let is_near = self
-            .levels
-            .raises(self.need.saturating_sub(self.refusal.used))
-            != Err(Obstacle::Card)
-            || self.is_within_reach_of_spill();
-        let (need, room) = (Human(self.need), Human(self.room));
-        let bound = match self.levels.tightest() {
-            Owner::Card => format!("the card has room for {room}"),
-            Owner::Job | Owner::Process => format!("the limit is {room}"),
-            Owner::Group(_) | Owner::User => format!("a budget that it shares leaves it {room}"),
-        };
-        let reason = if self.is_piecemeal() {
-            format!("{bound}, and it was still growing there")
-        } else if self.may_be_fragmented() {
-            let (held, size) = (Human(self.held_as(Kind::Plain)), Human(self.size));
-            format!(
-                "PyTorch held {held}, as tensors or as a fragmented cache, and asked for {size} more; {bound}"
-            )
-        } else if self.shortfall() <= self.room / 4 {
-            format!("a near miss; it needs at least {need}, and {bound}")
-        } else {
-            format!("it needs at least {need}, and {bound}")
-        };
-        let cause = if is_near {
-            Cause::NearMiss
-        } else {
-            Cause::FarMiss
-        };
-        (cause, reason, self.with_the_programs_part(steps))
-    }
-
-    fn unknown_size(&self) -> Finding {
-        let reason = format!(
-            "one request, made in pieces, outgrew the {} that there was room for; its whole size is not seen",
-            Human(self.room.saturating_sub(self.refusal.used))
-        );
-        (
+fn unknown_size(it: &Shortage) -> Finding {
+    let reached = Human(it.buffer().unwrap_or(it.size));
+    let reason = format!(
+        "the size of the request is not known, as it came in pieces; it got as far as {reached}"
+    );
+    let mut steps = Vec::from_iter(end_orphans(it).filter(|_| it.lacked_what_others_held()));
+    steps.extend(more_room(it));
+    if it.asker == Asker::PyTorch {
+        return (
             Cause::UnknownSize,
             reason,
-            self.with_the_programs_part(self.more_room()),
-        )
-    }
-
-    fn managed(&self) -> Finding {
-        let reason = format!(
-            "managed memory counts in full, and it needs {} of {}",
-            Human(self.need),
-            Human(self.room)
+            with_the_programs_part(it, steps),
         );
-        let text = "it is then not counted, and the driver moves what does not fit to the host, if it can (WSL's cannot).";
-        let ignore = Step::setting("--managed ignore".into(), text).sure_if(!self.may_be_wsl());
+    }
+    steps.extend(spill::elsewhere(it));
+    steps.push(Advice::SmallerWeights.into());
+    if it.lacked_what_others_held() {
+        let beside_it = it.refusal.used.saturating_sub(it.buffer().unwrap_or(0));
+        let alone = it.device.room_beside(beside_it);
+        steps.push(Advice::CloseOthersIfItFits { alone }.into());
+    }
+    (Cause::UnknownSize, reason, steps)
+}
+
+fn managed(it: &Shortage) -> Finding {
+    let (need, room) = (Human(it.need), Human(it.room));
+    let reason = format!("managed memory counts in full, and it needs {need} of {room}");
+    let flag = Flag::Setting(Key::Managed, "ignore".into());
+    let ignore = Step::with([flag], Advice::IgnoreManaged).sure_if(!it.device.may_be_wsl());
+    let steps = higher_limit(it).into_iter().chain([ignore]);
+    (Cause::Managed, reason, steps.collect())
+}
+
+/// The driver lacked memory of its own. That cannot be spilled, so only room on the card helps.
+fn failed_load(it: &Shortage) -> Verdict {
+    let used = it.refusal.used;
+    let free = it
+        .device
+        .real_total
+        .saturating_sub(used.saturating_add(it.others));
+    if free > LARGEST_LOAD {
+        return unexplained(it);
+    }
+    let (request, free) = (facts::request(it), Human(free));
+    let fact = format!(
+        "{request} with {free} free; the driver refused, and does not say how much that takes."
+    );
+    let mut facts: Vec<String> = [fact].into_iter().chain(facts::neighbours(it)).collect();
+    let so = "which left the driver no room for a context, a module or a mapping";
+    let finding = if it.others >= used {
+        let reason = format!("other programs held {}, {so}", Human(it.others));
         (
-            Cause::Managed,
+            Cause::Others,
             reason,
-            self.higher_limit().into_iter().chain([ignore]).collect(),
+            vec![Advice::CloseOrLimitOthers.into()],
         )
-    }
-
-    /// A load cannot be spilled, so only room on the card helps.
-    fn failed_load(&self) -> Verdict {
-        let used = self.refusal.used;
-        let free = self
-            .device
-            .real_total
-            .saturating_sub(used.saturating_add(self.others));
-        if free > LARGEST_LOAD {
-            return self.unexplained();
-        }
-        let (cause, holder, step) = if self.others >= used {
-            let close =
-                "Close them (`nvidia-smi` lists those it can see), or give each a `--limit`.";
-            let holder = format!("other programs held {}", Human(self.others));
-            (Cause::Others, holder, Step::advice(close))
-        } else {
-            let step = self
-                .only_slack(LARGEST_LOAD)
-                .unwrap_or(self.asker.need_less());
-            (
-                Cause::Filled,
-                format!("it held {} itself", Human(used)),
-                step,
-            )
-        };
-        let fact = format!(
-            "{} with {} free; the driver refused, and does not say how much that takes.",
-            self.request(),
-            Human(free)
+    } else if let Some(reached) = it.virtual_memory() {
+        // A buffer that grows may fail as its latest piece is mapped.
+        facts.insert(0, facts::where_to_find_the_size(it.asker).into());
+        let reason = format!(
+            "the size of the request is not known, as it may have come in pieces; it got as far as {}",
+            Human(reached)
         );
-        let facts = [fact].into_iter().chain(self.neighbours()).collect();
-        self.out_of_memory(
-            cause,
-            &format!("{holder}, which left no room to load"),
-            facts,
+        let steps = spill::of_unknown_size(it)
+            .into_iter()
+            .chain([Advice::SmallerWeights.into()]);
+        (Cause::UnknownSize, reason, steps.collect())
+    } else {
+        let step = only_slack(it, LARGEST_LOAD).unwrap_or(Advice::NeedLess(it.asker).into());
+        (
+            Cause::Filled,
+            format!("it held {} itself, {so}", Human(used)),
             vec![step],
         )
-    }
+    };
+    out_of_memory(it, finding, facts)
+}
 
-    fn pinned_host(&self) -> Verdict {
-        Verdict {
-            cause: Cause::PinnedHost,
-            device: None,
-            headline: "Out of pinned host memory, not of GPU memory.".into(),
-            facts: vec![format!("{} of it; the driver refused.", self.request())],
-            steps: vec![Step::advice(
-                "No setting of vramcap gives more. Pin less (PyTorch: pin_memory=False), or give \
-                 the host or container more memory; WSL allows little to be pinned.",
-            )],
-        }
+fn pinned_host(it: &Shortage) -> Verdict {
+    Verdict {
+        cause: Cause::PinnedHost,
+        device: None,
+        headline: "Out of pinned host memory, not of GPU memory.".into(),
+        facts: vec![format!("{} of it; the driver refused.", facts::request(it))],
+        steps: vec![Advice::PinLess.into()],
     }
+}
 
-    fn unexplained(&self) -> Verdict {
-        let guess = if self.refusal.code == OUT_OF_MEMORY {
-            "Another program may have held the memory for a moment, or a cgroup or MPS limit is in \
-             force: `vramcap doctor` shows those."
-        } else {
-            "WSL can report a full card this way, and so can a fault in the driver or in an earlier \
-             kernel: see `dmesg` and `vramcap doctor`."
-        };
-        Verdict {
-            cause: Cause::Unknown,
-            device: Some(self.device.index),
-            headline: format!(
-                "The driver failed a request that GPU {} had room for; vramcap cannot tell why.",
-                self.device.index
-            ),
-            facts: vec![format!(
-                "{} with {} free; {} refused.",
-                self.request(),
-                Human(self.card_room.saturating_sub(self.refusal.used)),
-                refuser(self.refusal)
-            )],
-            steps: vec![Step::advice(guess)],
-        }
+fn unexplained(it: &Shortage) -> Verdict {
+    let guess = match it.refusal.code {
+        OUT_OF_MEMORY => Advice::LookForAnotherLimit,
+        _ => Advice::LookForADriverFault,
+    };
+    let (index, free) = (
+        it.device.index,
+        Human(it.card_room.saturating_sub(it.refusal.used)),
+    );
+    let (request, refuser) = (facts::request(it), refuser(it.refusal));
+    Verdict {
+        cause: Cause::Unknown,
+        device: Some(index),
+        headline: format!(
+            "The driver failed a request that GPU {index} had room for; vramcap cannot tell why."
+        ),
+        facts: vec![format!("{request} with {free} free; {refuser} refused.")],
+        steps: vec![guess.into()],
     }
 }

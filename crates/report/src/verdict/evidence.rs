@@ -1,10 +1,10 @@
 //! Whether a refusal mattered, judged by what the program did afterwards.
 
-use crate::{Afterwards, Exit, LimitChange};
 use vramcap_core::units::MIB;
 
 use super::asker::Asker;
 use super::shortage::Shortage;
+use crate::{Afterwards, Exit, RefusalGroup};
 
 /// Taking this much more after a refusal shows that the program got past it.
 const PROGRESS: u64 = 64 * MIB;
@@ -27,104 +27,66 @@ pub enum Evidence {
     Unclear,
 }
 
-impl Shortage<'_> {
-    pub fn evidence(&self) -> Evidence {
-        let was_growing = self.growth.is_some();
-        let is_alone = self.report.processes <= 1;
+impl Evidence {
+    pub fn of(it: &Shortage) -> Self {
         // What it did with a higher limit says nothing of how it fared before.
-        let was_raised = self.raise().is_some();
-        let (went_on, is_habit) = (
-            !was_raised && self.went_on(),
-            !was_raised && self.is_a_habit(),
-        );
-        let is_outage = !went_on && !is_habit && (was_growing || was_raised || self.kept_failing());
-        let is_long_ago = self.since_ms() > LONGEST_DEATH_MS;
-        let has_failed = matches!(self.report.exit, Some(Exit::Code(1..)));
-        match self.report.exit {
+        let was_raised = it.raise().is_some();
+        let went_on = !was_raised && it.refusal.afterwards.is_some_and(|it| it.grants > 0);
+        let is_habit = !was_raised && is_a_habit(it);
+        let kept_failing = kept_failing(it.refusal);
+        let is_outage =
+            !went_on && !is_habit && (it.growth.is_some() || was_raised || kept_failing);
+        let is_alone = it.report.processes <= 1;
+        let is_long_ago = it.since_ms() > LONGEST_DEATH_MS;
+        let has_failed = matches!(it.report.exit, Some(Exit::Code(1..)));
+        match it.report.exit {
             // A server that keeps failing large requests still grants small ones.
-            _ if !was_raised && self.worked_on() && (has_failed || !self.kept_failing()) => {
-                Evidence::Harmless
-            }
+            _ if !was_raised && worked_on(it) && (has_failed || !kept_failing) => Self::Harmless,
             // A server outlives the requests that it fails, so there the ending proves nothing.
-            _ if is_outage => Evidence::Harmful,
-            Some(Exit::Code(0)) => Evidence::Harmless,
+            _ if is_outage => Self::Harmful,
+            Some(Exit::Code(0)) => Self::Harmless,
             // Among several processes, the one that went on may not be the one that was refused.
-            _ if is_alone && (is_habit || (went_on && is_long_ago)) => Evidence::Harmless,
+            _ if is_alone && (is_habit || (went_on && is_long_ago)) => Self::Harmless,
             // Cleaning up after an error takes memory too.
-            _ if went_on || is_habit || is_long_ago => Evidence::Unclear,
-            Some(Exit::Signal(libc::SIGTERM | libc::SIGKILL | libc::SIGHUP)) => Evidence::Unclear,
-            _ => Evidence::Harmful,
+            _ if went_on || is_habit || is_long_ago => Self::Unclear,
+            Some(Exit::Signal(libc::SIGTERM | libc::SIGKILL | libc::SIGHUP)) => Self::Unclear,
+            _ => Self::Harmful,
         }
     }
+}
 
-    pub fn since_ms(&self) -> u64 {
-        self.report.duration_ms.saturating_sub(self.refusal.last_ms)
-    }
+/// One request or a few waits just after a refusal may be a program cleaning up.
+fn worked_on(it: &Shortage) -> bool {
+    // Destructors in C++ wait for their streams. Python's exit does not.
+    let most_waits = match it.asker {
+        Asker::PyTorch => 1,
+        _ => MOST_WAITS_IN_CLEANING,
+    };
+    let cleaned_by_ms = it.refusal.last_ms.saturating_add(LONGEST_CLEANING_MS);
+    let is_work = |later: Afterwards| {
+        later.grants > 1
+            || later.synchronisations > most_waits
+            || (later.grants > 0 && later.until_ms >= cleaned_by_ms)
+    };
+    it.refusal.afterwards.is_some_and(is_work)
+        || it.failure.is_some_and(|(trace, _)| trace.later_blocks > 1)
+}
 
-    /// The change that lifted the limit above the one that it was refused at.
-    pub fn raise(&self) -> Option<&LimitChange> {
-        let steps = self.device.limits.windows(2);
-        let mut later = steps.filter(|pair| pair[1].at_ms >= self.refusal.last_ms);
-        later
-            .find(|pair| pair[1].limit > pair[0].limit)
-            .map(|pair| &pair[1])
-    }
+fn is_repeated(refusal: &RefusalGroup) -> bool {
+    refusal.count.saturating_sub(refusal.recovered) >= HABIT
+}
 
-    /// The use from which on the program has done more than it had when it was refused.
-    fn progress(&self) -> u64 {
-        let given_back = if self.refusal.at_least {
-            self.refusal.size
-        } else {
-            0
-        };
-        self.refusal.used.saturating_add(PROGRESS.max(given_back))
-    }
+/// An autotuner's way: the same large request again and again, with other work between.
+fn is_a_habit(it: &Shortage) -> bool {
+    let refusal = it.refusal;
+    // The pieces of a refused request are in the peak too.
+    let pieces = if refusal.at_least { refusal.size } else { 0 };
+    is_repeated(refusal)
+        && !it.is_piecemeal()
+        && it.device.peak_makeup.at_ms >= refusal.first_ms
+        && it.device.peak >= refusal.used.saturating_add(PROGRESS.max(pieces))
+}
 
-    /// One request or a few waits just after a refusal may be a program cleaning up.
-    fn worked_on(&self) -> bool {
-        // Destructors in C++ wait for their streams. Python's exit does not.
-        let most_waits = if self.asker == Asker::PyTorch {
-            1
-        } else {
-            MOST_WAITS_IN_CLEANING
-        };
-        let is_work = |it: Afterwards| {
-            let is_late = it.until_ms >= self.refusal.last_ms.saturating_add(LONGEST_CLEANING_MS);
-            it.grants > 1 || it.synchronisations > most_waits || (it.grants > 0 && is_late)
-        };
-        self.refusal.afterwards.is_some_and(is_work)
-            || self
-                .failure
-                .is_some_and(|(trace, _)| trace.later_blocks > 1)
-    }
-
-    fn went_on(&self) -> bool {
-        if self.refusal.afterwards.is_some_and(|it| it.grants == 0) {
-            // Whatever grew after it was another process.
-            return false;
-        }
-        let (device, last_ms) = (self.device, self.refusal.last_ms);
-        let peaked_later = device.peak_makeup.at_ms > last_ms && device.peak >= self.progress();
-        let mut samples = device.timeline.iter();
-        self.refusal.afterwards.is_some()
-            || peaked_later
-            || samples.any(|it| it.at_ms > last_ms && it.used >= self.progress())
-    }
-
-    fn is_repeated(&self) -> bool {
-        self.refusal.count.saturating_sub(self.refusal.recovered) >= HABIT
-    }
-
-    /// An autotuner's way: the same large request again and again, with other work between.
-    fn is_a_habit(&self) -> bool {
-        self.is_repeated()
-            && !self.is_piecemeal()
-            && self.device.peak_makeup.at_ms >= self.refusal.first_ms
-            && self.device.peak >= self.progress()
-    }
-
-    fn kept_failing(&self) -> bool {
-        let span_ms = self.refusal.last_ms.saturating_sub(self.refusal.first_ms);
-        self.is_repeated() && span_ms >= SHORTEST_OUTAGE_MS
-    }
+fn kept_failing(refusal: &RefusalGroup) -> bool {
+    is_repeated(refusal) && refusal.last_ms.saturating_sub(refusal.first_ms) >= SHORTEST_OUTAGE_MS
 }

@@ -1,159 +1,149 @@
 //! What a verdict says of a shortage besides its cause.
 
-use crate::{BudgetLevel, Device, Holder, Source};
 use vramcap_core::units::{Human, Kind};
 
-use super::Cause;
+use super::asker::Asker;
 use super::levels::Owner;
 use super::shortage::{NOISE, Shortage};
-use super::text::{
-    asked, asker, counted, file_and_line, holder, largest_lines, neighbour, refuser,
-};
+use super::text::{asked, asker, file_and_line, holder, largest_lines, neighbour, refuser};
+use super::{Cause, spill};
+use crate::{BudgetLevel, Holder};
 
 const MOST_NAMED: usize = 3;
 
-impl Shortage<'_> {
-    pub fn facts(&self, cause: Cause) -> Vec<String> {
-        let least = if self.is_size_unknown() || self.size == 0 {
-            "at least "
-        } else {
-            ""
-        };
-        let mut facts = vec![format!(
-            "{} with {} in use, and fell {least}{} short; {} refused.",
-            self.request(),
-            Human(self.refusal.used),
-            Human(self.shortfall()),
-            refuser(self.refusal)
-        )];
-        facts.extend(self.requesting_line());
-        if let Some((trace, moment)) = self.failure {
-            facts.extend(largest_lines(moment));
-            if trace.source == Source::Pytorch {
-                let (live, cached) = (Human(moment.live), Human(moment.cached));
-                facts.push(format!(
-                    "PyTorch held {live} in tensors, and {cached} more in its cache."
-                ));
-            }
-        }
-        facts.extend(
-            [self.budget(), self.sharers(), self.grower()]
-                .into_iter()
-                .flatten(),
+pub fn of(it: &Shortage, cause: Cause) -> Vec<String> {
+    let (request, used, refuser) = (request(it), Human(it.refusal.used), refuser(it.refusal));
+    let mut facts = Vec::new();
+    if cause == Cause::UnknownSize {
+        facts.push(where_to_find_the_size(it.asker).into());
+        // How far one piece fell short says nothing of the whole.
+        let bound = bound(it);
+        facts.push(format!(
+            "{request} with {used} in use, and {bound}; {refuser} refused."
+        ));
+    } else {
+        let is_open = it.is_size_unknown() || it.size == 0;
+        let (least, short) = (
+            if is_open { "at least " } else { "" },
+            Human(it.shortfall()),
         );
-        if cause != Cause::Others && self.others >= NOISE && self.need > self.card_room {
-            facts.push(format!("Other programs held {}.", Human(self.others)));
-        }
-        facts.extend(self.neighbours());
-        let overhead = self.held_as(Kind::Overhead);
-        if overhead > self.refusal.used / 2 {
-            facts.push(format!(
-                "Contexts and modules alone took {}.",
-                Human(overhead)
-            ));
-        }
-        facts.extend(self.why_spill_did_not_help());
-        facts
+        facts.push(format!(
+            "{request} with {used} in use, and fell {least}{short} short; {refuser} refused."
+        ));
     }
-
-    pub fn request(&self) -> String {
-        let phase = self.refusal.phase.as_ref();
-        let phase = phase.map_or(String::new(), |name| format!(", in phase \"{name}\","));
-        let size = match self.size == self.refusal.size {
-            true => asked(self.refusal),
-            false => Human(self.size).to_string(),
-        };
-        format!("{}{phase} asked for {size}", asker(self.refusal))
-    }
-
-    pub fn requesting_line(&self) -> Option<String> {
-        let line = self
-            .failure?
-            .1
-            .request
-            .as_ref()
-            .filter(|it| !it.file.is_empty())?;
-        Some(format!("That request came from {}.", file_and_line(line)))
-    }
-
-    /// Names a budget that is not the job's own.
-    fn budget(&self) -> Option<String> {
-        let hit = self.refusal.budget.as_ref()?;
-        let what = match hit.level {
-            BudgetLevel::Parent => "group",
-            BudgetLevel::User => "user",
-            _ => return None,
-        };
-        let (name, used, limit) = (&hit.name, Human(hit.used), Human(hit.limit));
-        Some(format!(
-            "The budget of {what} {name} was hit: {used} of {limit} in use."
-        ))
-    }
-
-    /// The group's other processes on this card, by name where they outlived the refused one.
-    fn sharers(&self) -> Option<String> {
-        let sharing = self.refusal.sharing.filter(|it| it.processes > 1)?;
-        let is_another = |it: &&Holder| it.pid != Some(self.refusal.pid) && it.bytes >= NOISE;
-        let living = self
-            .device
-            .holders
+    facts.extend(requesting_line(it));
+    facts.extend(
+        it.failure
             .iter()
-            .filter(is_another)
-            .take(MOST_NAMED);
-        let living = living.map(|it| format!("; {} still holds {}", holder(it), Human(it.bytes)));
-        Some(format!(
-            "{} processes of its group were on this card, and the one that asked held {}{}.",
-            sharing.processes,
-            Human(sharing.own),
-            living.collect::<String>()
-        ))
+            .flat_map(|(_, moment)| largest_lines(moment)),
+    );
+    facts.extend(it.by_pytorch().map(|moment| {
+        let (live, cached) = (Human(moment.live), Human(moment.cached));
+        format!("PyTorch held {live} in tensors, and {cached} more in its cache.")
+    }));
+    facts.extend([budget(it), sharers(it), grower(it)].into_iter().flatten());
+    if cause != Cause::Others && it.lacked_what_others_held() {
+        facts.push(format!("Other programs held {}.", Human(it.others)));
     }
+    facts.extend(neighbours(it));
+    let overhead = it.held_as(Kind::Overhead);
+    if overhead > it.refusal.used / 2 {
+        facts.push(format!(
+            "Contexts and modules alone took {}.",
+            Human(overhead)
+        ));
+    }
+    facts.extend(spill::why_it_did_not_help(it));
+    facts
+}
 
-    fn grower(&self) -> Option<String> {
-        let grower = self
-            .refusal
-            .grower
-            .as_ref()
-            .filter(|_| self.report.processes > 1)?;
-        Some(format!(
-            "{} had grown the most before that, by {}.",
-            holder(grower),
-            Human(grower.bytes)
-        ))
+pub fn where_to_find_the_size(asker: Asker) -> &'static str {
+    match asker {
+        Asker::PyTorch => "PyTorch's own error gives the size, after \"Tried to allocate\".",
+        _ => {
+            "Compare that with the size of the model's weights: an engine build seems to need them all in one buffer."
+        }
     }
+}
 
-    /// The other groups that stood in its way, if more than its own limit did.
-    pub fn neighbours(&self) -> Vec<String> {
-        let is_shared =
-            self.need > self.card_room || self.size == 0 || *self.levels.tightest() != Owner::Job;
-        let large = self
-            .device
-            .neighbours
-            .iter()
-            .filter(|it| is_shared && it.used.max(it.reserve) >= NOISE);
-        large.take(MOST_NAMED).map(neighbour).collect()
+/// As in `the limit is 4 GiB`.
+pub fn bound(it: &Shortage) -> String {
+    let room = Human(it.room);
+    match it.levels.tightest() {
+        _ if it.levels.room().is_cut_by_reserves => {
+            format!("other groups' reserves leave it {room}")
+        }
+        Owner::Card => format!("the card has room for {room}"),
+        Owner::Job | Owner::Process => format!("the limit is {room}"),
+        Owner::Group(_) | Owner::User => format!("a budget that it shares leaves it {room}"),
     }
+}
 
-    /// A phrase for each kind of card that could have taken this process with its request.
-    pub fn cards_with_room(&self) -> Vec<String> {
-        let sharing = self.refusal.sharing.unwrap_or_default();
-        let has_room = |it: &&Device| {
-            let taken = it.peak.saturating_add(it.others.unwrap_or(0));
-            it.uuid != self.device.uuid && taken.saturating_add(self.size) <= it.limit
-        };
-        let roomy = self.report.devices.iter().filter(has_room);
-        let roomy: Vec<String> = roomy.map(|it| it.index.to_string()).collect();
-        let unused = sharing
-            .cards
-            .saturating_sub(self.report.devices.len() as u64);
-        let roomy = match roomy.len() {
-            0 => None,
-            1 => Some(format!("GPU {} had room", roomy[0])),
-            _ => Some(format!("GPUs {} had room", roomy.join(", "))),
-        };
-        // With fewer cards than processes, some have to share.
-        let unused = (unused > 0 && sharing.cards >= sharing.processes)
-            .then(|| format!("it left {} unused", counted(unused, "other card")));
-        roomy.into_iter().chain(unused).collect()
-    }
+pub fn request(it: &Shortage) -> String {
+    let phase = it.refusal.phase.as_ref();
+    let phase = phase.map_or(String::new(), |name| format!(", in phase \"{name}\","));
+    let size = match it.size == it.refusal.size {
+        true => asked(it.refusal),
+        false => Human(it.size).to_string(),
+    };
+    let piece = if it.buffer().is_some() {
+        "a piece of "
+    } else {
+        ""
+    };
+    format!("{}{phase} asked for {piece}{size}", asker(it.refusal))
+}
+
+pub fn requesting_line(it: &Shortage) -> Option<String> {
+    let (_, moment) = it.failure?;
+    let line = moment.request.as_ref().filter(|it| !it.file.is_empty())?;
+    Some(format!("That request came from {}.", file_and_line(line)))
+}
+
+/// Names a budget that is not the job's own.
+fn budget(it: &Shortage) -> Option<String> {
+    let hit = it.refusal.budget.as_ref()?;
+    let what = match hit.level {
+        BudgetLevel::Parent => "group",
+        BudgetLevel::User => "user",
+        _ => return None,
+    };
+    let (name, used, limit) = (&hit.name, Human(hit.used), Human(hit.limit));
+    Some(format!(
+        "The budget of {what} {name} was hit: {used} of {limit} in use."
+    ))
+}
+
+/// The group's other processes on this card, by name where they outlived the refused one.
+fn sharers(it: &Shortage) -> Option<String> {
+    let sharing = it.refusal.sharing.filter(|it| it.processes > 1)?;
+    let is_another = |other: &&Holder| other.pid != Some(it.refusal.pid) && other.bytes >= NOISE;
+    let living = it.device.holders.iter().filter(is_another).take(MOST_NAMED);
+    let living = living.map(|it| format!("; {} still holds {}", holder(it), Human(it.bytes)));
+    Some(format!(
+        "{} processes of its group were on this card, and the one that asked held {}{}.",
+        sharing.processes,
+        Human(sharing.own),
+        living.collect::<String>()
+    ))
+}
+
+fn grower(it: &Shortage) -> Option<String> {
+    let grower = it
+        .refusal
+        .grower
+        .as_ref()
+        .filter(|_| it.report.processes > 1)?;
+    let (name, bytes) = (holder(grower), Human(grower.bytes));
+    Some(format!(
+        "{name} had grown the most before that, by {bytes}."
+    ))
+}
+
+/// The other groups that stood in its way, if more than its own limit did.
+pub fn neighbours(it: &Shortage) -> Vec<String> {
+    let is_shared = it.need > it.card_room || it.size == 0 || *it.levels.tightest() != Owner::Job;
+    let all = it.device.neighbours.iter();
+    let large = all.filter(|it| is_shared && it.used.max(it.reserve) >= NOISE);
+    large.take(MOST_NAMED).map(neighbour).collect()
 }

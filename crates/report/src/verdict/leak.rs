@@ -75,6 +75,11 @@ impl Growth {
             }
     }
 
+    /// Whether it has gone on for longer than a model takes to load, or a line was seen to keep it.
+    pub fn outlasts_any_load(&self) -> bool {
+        self.over_ms >= LONGEST_LOAD_MS || self.line.is_some()
+    }
+
     fn is_pool(&self) -> bool {
         self.kind == Kind::Pool.name()
     }

@@ -1,18 +1,18 @@
-//! The budgets above a refused request, rebuilt from the report, so that the one rule can say what
-//! would have let it in.
+//! The budgets above a refused request, as the rule saw them. Asking the rule again, with higher
+//! limits, tells what would have let the request in.
 
-use crate::{BudgetLevel, Device, RefusalGroup, Report};
-use vramcap_core::rule::{self, Bound, Level, Load, Path, Room, Tree};
-use vramcap_core::settings::{Budget, Key, UNLIMITED};
-use vramcap_core::units::{MAX_DEPTH, lineage};
+use vramcap_core::rule::{self, Bound, Level, Room};
+use vramcap_core::settings::UNLIMITED;
+
+use crate::{LevelOwner, RefusalGroup, WeighedLevel};
 
 /// A report from elsewhere may list any number.
-const MOST_GROUPS: usize = 64;
+const MOST_LEVELS: usize = 64;
 
-/// Whose limit a level has.
+/// Who can change a level's limit.
 #[derive(Clone, PartialEq)]
 pub enum Owner {
-    /// The report's own, which flags can change.
+    /// The report's own group, which flags can change.
     Job,
     Group(String),
     User,
@@ -20,12 +20,9 @@ pub enum Owner {
     Card,
 }
 
+/// From the process outwards. A level's bound is its index.
 #[derive(Clone)]
-pub struct Levels {
-    /// From the job outwards.
-    owners: Vec<Owner>,
-    levels: Vec<Level>,
-}
+pub struct Levels(Vec<(Owner, Level)>);
 
 /// Why no higher limits would let a request in.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,177 +35,83 @@ pub enum Obstacle {
 
 impl Levels {
     /// `card_room` is the most that the job could have held beside other programs.
-    pub fn of(report: &Report, device: &Device, refusal: &RefusalGroup, card_room: u64) -> Self {
-        let mut all = Self {
-            owners: Vec::new(),
-            levels: Vec::new(),
-        };
-        let (used, hit) = (refusal.used, refusal.budget.as_ref());
-        let limit = own_limit(report, device, refusal);
-        match hit.filter(|it| it.level == BudgetLevel::Process && it.limit != limit) {
-            Some(hit) => all.add(Owner::Process, hit.limit, Load::plain(hit.used), 0),
-            // Older reports do not say which budget was hit.
-            None if refusal.label.is_none() && refusal.limit < device.limit => {
-                all.add(Owner::Process, refusal.limit, Load::plain(used), 0);
-            }
-            None => {}
-        }
-        all.add(Owner::Job, limit, Load::plain(used), device.reserve);
-        let own = report.group.as_deref().unwrap_or_default();
-        let tree = tree(own, device, used);
-        for name in lineage(own).take(MAX_DEPTH) {
-            let listed = device.neighbours.iter().find(|it| it.group == name);
-            let hit = hit.filter(|it| it.level == BudgetLevel::Parent && it.name == name);
-            let limit = hit.map(|it| it.limit).or(listed.and_then(|it| it.limit));
-            let path = path(name, own, device);
-            let mut load = tree.inside(&path[..lineage(name).count().min(MAX_DEPTH)]);
-            if let Some(hit) = hit {
-                (load.used, load.weight) = (hit.used, load.weight.max(hit.used));
-            }
-            let reserve = listed.map_or(0, |it| it.reserve);
-            all.add(
-                Owner::Group(name.into()),
-                limit.unwrap_or(UNLIMITED),
-                load,
-                reserve,
-            );
-        }
-        let load = tree.inside(&[]);
-        match hit.filter(|it| it.level == BudgetLevel::User) {
-            Some(hit) => all.add(Owner::User, hit.limit, Load::plain(hit.used), 0),
-            None => all.add(Owner::User, device.user_limit.unwrap_or(UNLIMITED), load, 0),
-        }
-        let with_neighbours = card_room.saturating_add(load.held.saturating_sub(used));
-        all.add(Owner::Card, with_neighbours, load, 0);
-        // The reserves that refused it may have ended before the report was made.
-        if let Some(hit) = hit.filter(|it| it.level == BudgetLevel::Reserves)
-            && !all.room().is_cut_by_reserves
-        {
-            let weight = used.saturating_add(card_room.saturating_sub(hit.limit));
-            all.add(
-                Owner::Card,
-                card_room,
-                Load {
-                    weight,
-                    ..Load::plain(used)
+    pub fn of(refusal: &RefusalGroup, card_room: u64) -> Self {
+        let read = |it: &WeighedLevel| {
+            let owner = match it.owner {
+                _ if it.is_own => Owner::Job,
+                LevelOwner::Group => Owner::Group(it.name.clone()),
+                LevelOwner::Process | LevelOwner::Nest => Owner::Process,
+                LevelOwner::User => Owner::User,
+                LevelOwner::Card | LevelOwner::Free => Owner::Card,
+            };
+            let plain = Level::plain(Bound::Card, it.limit.unwrap_or(UNLIMITED), it.used);
+            let (inside, reserve) = (it.inside, it.reserve);
+            (
+                owner,
+                Level {
+                    inside,
+                    reserve,
+                    ..plain
                 },
-                0,
-            );
+            )
+        };
+        let mut levels: Vec<_> = refusal.levels.iter().take(MOST_LEVELS).map(read).collect();
+        // Once others have eaten into the headroom, nothing is free, and only this says by how much.
+        let beside_others = Level::plain(Bound::Card, card_room, refusal.used);
+        let outermost = levels.iter().position(|(owner, _)| *owner == Owner::Card);
+        levels.insert(
+            outermost.unwrap_or(levels.len()),
+            (Owner::Card, beside_others),
+        );
+        for (index, (_, level)) in levels.iter_mut().enumerate() {
+            level.bound = Bound::Ledger(index);
         }
-        all
-    }
-
-    fn add(&mut self, owner: Owner, limit: u64, load: Load, reserve: u64) {
-        let (bound, used, inside) = (Bound::Ledger(self.levels.len()), load.used, load.weight);
-        self.levels.push(Level {
-            bound,
-            limit,
-            used,
-            inside,
-            reserve,
-        });
-        self.owners.push(owner);
+        Self(levels)
     }
 
     /// How much more the job could have had.
     pub fn room(&self) -> Room {
-        rule::room(self.levels.iter().copied())
+        rule::room(self.0.iter().map(|(_, level)| *level))
     }
 
     pub fn tightest(&self) -> &Owner {
-        &self.owners[self.index_of(&self.room())]
+        &self.0[self.index_of(&self.room())].0
     }
 
     fn index_of(&self, room: &Room) -> usize {
         match room.tightest.bound {
             Bound::Ledger(index) => index,
-            _ => self.levels.len() - 1,
+            _ => self.0.len() - 1,
         }
     }
 
     /// Whether every limit has room for `bytes` more, whatever the card has.
     pub fn limits_allow(&self, bytes: u64) -> bool {
-        let limits = self
-            .levels
-            .iter()
-            .zip(&self.owners)
-            .filter(|(_, owner)| **owner != Owner::Card);
-        rule::room(limits.map(|(level, _)| *level)).bytes >= bytes
+        let limits = self.0.iter().filter(|(owner, _)| *owner != Owner::Card);
+        rule::room(limits.map(|(_, level)| *level)).bytes >= bytes
     }
 
     /// The limits that must rise for `bytes` more to be granted, each with the least that will do.
     pub fn raises(&self, bytes: u64) -> Result<Vec<(Owner, u64)>, Obstacle> {
         let (mut raised, mut raises) = (self.clone(), Vec::new());
-        for _ in 0..=self.levels.len() {
+        for _ in 0..=self.0.len() {
             let room = raised.room();
             if room.bytes >= bytes {
                 return Ok(raises);
             }
-            let (index, level) = (self.index_of(&room), room.tightest);
-            match &self.owners[index] {
-                Owner::Card
-                    if room.is_cut_by_reserves
-                        && level.used.saturating_add(bytes) <= level.limit =>
-                {
-                    return Err(Obstacle::Reserves);
-                }
+            let (owner, level) = &mut raised.0[self.index_of(&room)];
+            let fits_by_use = level.used.saturating_add(bytes) <= level.limit;
+            match owner {
+                Owner::Card if fits_by_use => return Err(Obstacle::Reserves),
                 Owner::Card => break,
                 Owner::User => return Err(Obstacle::User(level.limit)),
                 Owner::Process => return Err(Obstacle::Process(level.limit)),
-                owner => {
-                    raised.levels[index].limit = level.used.max(level.inside).saturating_add(bytes);
-                    raises.push((owner.clone(), raised.levels[index].limit));
+                Owner::Job | Owner::Group(_) => {
+                    level.limit = level.used.max(level.inside).saturating_add(bytes);
+                    raises.push((owner.clone(), level.limit));
                 }
             }
         }
         Err(Obstacle::Card)
     }
-}
-
-/// The job's own limit when it was refused. A device's `limit` has those above it merged in.
-fn own_limit(report: &Report, device: &Device, refusal: &RefusalGroup) -> u64 {
-    let is_own =
-        |level, name: &str| level == BudgetLevel::Group && report.group.as_deref() == Some(name);
-    let mut budget = Budget::default();
-    let given = report.settings.get(Key::Limit.name());
-    let given = given.and_then(|text| budget.set(Key::Limit, text).ok());
-    let given = given.map_or(UNLIMITED, |()| budget.limits(&device.identity()).limit);
-    // A hit at the card's size, less headroom, is no limit's doing.
-    let ceiling = device.real_total.saturating_sub(device.headroom);
-    let hit = refusal
-        .budget
-        .as_ref()
-        .filter(|it| is_own(it.level, &it.name) && it.limit < ceiling);
-    hit.map_or(given, |it| it.limit)
-}
-
-/// A group's id is its place among the neighbours, and the job's own come after those.
-fn path(name: &str, own: &str, device: &Device) -> Path {
-    let listed = device.neighbours.iter().map(|it| it.group.as_str());
-    let names: Vec<&str> = listed.take(MOST_GROUPS).chain(lineage(own)).collect();
-    let id = |part| {
-        names
-            .iter()
-            .position(|it| *it == part)
-            .map_or(u64::MAX, |it| it as u64 + 1)
-    };
-    let mut ids: Vec<u64> = lineage(name).map(id).collect();
-    std::array::from_fn(|_| ids.pop().unwrap_or(0))
-}
-
-fn tree(own: &str, device: &Device, used: u64) -> Tree {
-    let mut tree = Tree::default();
-    let mut add = |name: &str, held: u64, reserve: u64, limit: Option<u64>| {
-        let path = path(name, own, device);
-        let id = path.into_iter().rfind(|id| *id != 0).unwrap_or(0);
-        tree.processes.push((path, Load::plain(held)));
-        tree.reserves.entry(id).or_insert(reserve);
-        tree.limits.extend(limit.map(|limit| (id, limit)));
-    };
-    for it in device.neighbours.iter().take(MOST_GROUPS) {
-        add(&it.group, it.used, it.reserve, it.limit);
-    }
-    add(own, used, device.reserve, None);
-    tree.processes.sort();
-    tree
 }

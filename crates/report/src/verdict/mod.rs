@@ -11,9 +11,14 @@ mod levels;
 mod outcome;
 mod remedies;
 mod shortage;
+mod sizes;
+mod spill;
 mod step;
+#[cfg(test)]
+mod tests;
 pub mod text;
 mod waiting;
+mod wording;
 
 use crate::{Device, Exit, Report};
 use serde::Serialize;
@@ -21,9 +26,9 @@ use vramcap_core::units::{Human, check_group_name};
 
 use evidence::Evidence;
 pub use outcome::may_have_given_up;
-pub use remedies::HEADROOM;
 use shortage::Shortage;
-use step::Step;
+pub use sizes::HEADROOM;
+use step::{Advice, Step};
 use text::{Span, counted, ending};
 
 /// How many processes' refusals are weighed, the latest first.
@@ -38,6 +43,7 @@ pub enum Cause {
     Gate,
     NoRefusal,
     Spilled,
+    Overflowed,
     Routine,
     BadSize,
     TooLarge,
@@ -97,16 +103,13 @@ impl Verdict {
         self.facts
             .insert(0, std::mem::replace(&mut self.headline, headline));
         if matches!(self.cause, Cause::NoRefusal | Cause::Routine) {
-            self.steps = vec![Step::advice(
-                "Compare it with a run that passed: `vramcap explain REPORT --baseline EARLIER` \
-                 says what grew, and by which line if both were run with `--trace`.",
-            )];
+            self.steps = vec![Advice::CompareWithBaseline.into()];
         }
         self.cause = Cause::Gate;
     }
 
     fn of_shortage(shortage: &Shortage, evidence: Evidence) -> Self {
-        let mut verdict = shortage.verdict();
+        let mut verdict = causes::verdict(shortage);
         if let Some(raise) = shortage.raise() {
             let (times, limit) = (
                 counted(shortage.device.refusals, "refusal"),
@@ -139,8 +142,7 @@ impl Verdict {
                 "The program has gone on for {since} since a refusal on GPU {index}; vramcap cannot tell whether that did harm."
             ),
         };
-        let advice = "If its own output shows an out-of-memory error, what follows applies; if not, the refusal was routine.";
-        self.steps.insert(0, Step::advice(advice));
+        self.steps.insert(0, Advice::AppliesIfItRanOut.into());
     }
 
     /// The few lines that follow a failed command.
@@ -181,7 +183,7 @@ fn standing_shortage(report: &Report) -> Option<(Shortage<'_>, Evidence)> {
         .take(MOST_PROCESSES)
         .find_map(|(device, refusal)| {
             let shortage = Shortage::new(report, device, refusal);
-            let evidence = shortage.evidence();
+            let evidence = Evidence::of(&shortage);
             (evidence != Evidence::Harmless).then_some((shortage, evidence))
         })
 }

@@ -1,13 +1,15 @@
 //! Verdicts on runs that no refusal stopped.
 
-use crate::{Device, Exit, Report};
-use vramcap_core::units::{Human, Size};
+use crate::{Device, Exit, OverheadMethod, Report};
+use vramcap_core::settings::Key;
+use vramcap_core::units::{Human, Kind, Size};
 
 use super::asker::Asker;
 use super::leak::Growth;
-use super::remedies::AMPLE_SPILL;
+use super::sizes::{self, AMPLE_SPILL, HEADROOM};
+use super::step::{Advice, Flag, Step};
 use super::text::{Span, asked, asker, counted, ending, file_and_line, largest_lines};
-use super::{Cause, Step, Verdict};
+use super::{Cause, Verdict};
 
 pub fn without_shortage(report: &Report) -> Verdict {
     let most = |figure: fn(&Device) -> u64| {
@@ -21,9 +23,11 @@ pub fn without_shortage(report: &Report) -> Verdict {
         ))
     });
     let mut verdict = if let Some((device, growth)) = growing {
-        still_growing(device, &growth)
+        still_growing(report, device, &growth)
     } else if let Some(device) = most(|device| device.spilled_peak) {
         spilled(device)
+    } else if let Some(device) = most(overflow) {
+        overflowed(report, device)
     } else if let Some(device) = most(|device| device.refusals) {
         routine(device)
     } else if report.exit.is_none() && report.devices.iter().all(|it| it.peak == 0) {
@@ -71,7 +75,7 @@ fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
             Human(line.bytes),
             file_and_line(line)
         ));
-        verdict.steps = vec![Asker::PyTorch.need_less()];
+        verdict.steps = vec![Advice::NeedLess(Asker::PyTorch).into()];
         return;
     }
     verdict.facts.push(match shown.map(|device| (device, Human(room_shown(device)))) {
@@ -82,27 +86,24 @@ fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
         Some((_, total)) => format!(
             "The command {ending}. It may have looked at the {total} that it was shown, and given up without asking."
         ),
+        None if verdict.cause == Cause::Overflowed => format!("The command {ending}."),
         None => format!("The command {ending}, probably not for lack of GPU memory."),
     });
-    let advice = Step::advice(if exit == Exit::Signal(libc::SIGKILL) {
-        "If nobody killed it, the host may have run out of memory: see `dmesg`."
-    } else {
-        "Look for the cause in the command's own output."
-    });
-    if verdict.cause != Cause::Growth {
+    if !matches!(verdict.cause, Cause::Growth | Cause::Overflowed) {
         verdict.steps.clear();
     }
-    verdict.steps.insert(0, advice);
+    let advice = match exit {
+        Exit::Signal(libc::SIGKILL) => Advice::LookAtHostMemory,
+        _ => Advice::ReadItsOutput,
+    };
+    verdict.steps.insert(0, advice.into());
     if let Some(device) = shown.filter(|it| it.last_free.is_some() && !report.show_spill) {
-        let spill = if device.spill == 0 {
-            format!("--spill {} ", Size::Bytes(AMPLE_SPILL))
-        } else {
-            String::new()
-        };
-        verdict.steps.push(Step::setting(
-            format!("{spill}--show-spill"),
-            "if it gave up for lack of memory, and host memory can make up the difference, it is then shown that too.",
-        ));
+        let ample = Flag::Setting(Key::Spill, Size::Bytes(AMPLE_SPILL).to_string());
+        let flags = (device.spill == 0)
+            .then_some(ample)
+            .into_iter()
+            .chain([Flag::ShowSpill]);
+        verdict.steps.push(Step::with(flags, Advice::ShowSpill));
     }
 }
 
@@ -141,9 +142,7 @@ fn not_yet(report: &Report) -> Verdict {
             Span(report.duration_ms)
         ),
         facts: Vec::new(),
-        steps: vec![Step::advice(
-            "Ask again in a moment: `vramcap run` renews its report every second, unless it was killed.",
-        )],
+        steps: vec![Advice::AskAgain.into()],
     }
 }
 
@@ -153,10 +152,7 @@ fn no_cuda() -> Verdict {
         device: None,
         headline: "No process used a GPU under vramcap, so nothing was measured.".into(),
         facts: Vec::new(),
-        steps: vec![Step::advice(
-            "If the command does use one, it drops LD_PRELOAD (sudo, ssh and docker do) or found \
-             no GPU: put `vramcap run` next to the program itself, and see `vramcap doctor`.",
-        )],
+        steps: vec![Advice::CheckThePreload.into()],
     }
 }
 
@@ -172,9 +168,7 @@ fn no_refusal(report: &Report, device: &Device) -> Verdict {
         device: Some(device.index),
         headline: "No request for GPU memory was refused.".into(),
         facts: peaks.collect(),
-        steps: vec![Step::advice(
-            "`vramcap fit -- CMD` finds the smallest limit that it runs under.",
-        )],
+        steps: vec![Advice::Fit.into()],
     }
 }
 
@@ -190,15 +184,14 @@ fn routine(device: &Device) -> Verdict {
         ));
     }
     let advice = if groups.iter().all(|group| group.recovered >= group.count) {
-        "Nothing needs changing: each request was granted when it was made again."
+        Advice::AllWereGranted
     } else if groups
         .iter()
         .all(|group| Asker::of(group) == Asker::PyTorch)
     {
-        "Nothing needs changing: the program caught the error, and went on without that memory."
+        Advice::ErrorWasCaught
     } else {
-        "Nothing needs changing. Autotuners and allocators probe by asking for too much; \
-         TensorRT skips such tactics, so its engine may be slower than with more memory."
+        Advice::ProbingIsRoutine
     };
     Verdict {
         cause: Cause::Routine,
@@ -209,7 +202,7 @@ fn routine(device: &Device) -> Verdict {
             device.index
         ),
         facts,
-        steps: vec![Step::advice(advice)],
+        steps: vec![advice.into()],
     }
 }
 
@@ -223,25 +216,83 @@ fn spilled(device: &Device) -> Verdict {
             device.index
         ),
         facts: vec![peak(device)],
-        steps: vec![Step::advice(format!(
-            "Spilled memory is slow. For full speed it needs {spilled} more on the card."
-        ))],
+        steps: vec![
+            Advice::SpillIsSlow {
+                spilled: device.spilled_peak,
+            }
+            .into(),
+        ],
     }
 }
 
-fn still_growing(device: &Device, growth: &Growth) -> Verdict {
-    let left = Span(growth.time_to_use(device.limit.saturating_sub(device.peak)));
+/// The part of the peak that was certainly on the card, unless it overflowed.
+fn resident_peak(device: &Device) -> u64 {
+    let held = |kind: Kind| {
+        device
+            .peak_makeup
+            .by_kind
+            .get(kind.name())
+            .copied()
+            .unwrap_or(0)
+    };
+    let is_guessed = device
+        .overhead_methods
+        .iter()
+        .any(|it| *it != OverheadMethod::PerProcess);
+    let guessed = if is_guessed { held(Kind::Overhead) } else { 0 };
+    device
+        .peak
+        .saturating_sub(held(Kind::Managed))
+        .saturating_sub(guessed)
+}
+
+/// What WSL's driver granted beyond the card. Elsewhere, a job that got what other programs held at
+/// its start shows only that they gave it back.
+fn overflow(device: &Device) -> u64 {
+    let others = device
+        .others
+        .filter(|_| device.may_be_wsl() && device.headroom == 0);
+    let room = device.real_total.saturating_sub(others.unwrap_or(0));
+    resident_peak(device).saturating_sub(room)
+}
+
+fn overflowed(report: &Report, device: &Device) -> Verdict {
+    let has = match resident_peak(device) > device.real_total {
+        true => "has",
+        false => "may have",
+    };
+    let others = device.others.filter(|it| *it > 0);
+    let others = others.map(|it| format!("Other programs held {} when it started.", Human(it)));
+    let headroom = sizes::flag(report, device, Key::Headroom, HEADROOM);
     Verdict {
+        cause: Cause::Overflowed,
+        device: Some(device.index),
+        headline: format!(
+            "GPU {} was full, and the driver {has} overflowed to host memory, which is slow.",
+            device.index
+        ),
+        facts: [peak(device)].into_iter().chain(others).collect(),
+        steps: vec![Step::with([headroom], Advice::StopOverflow)],
+    }
+}
+
+fn still_growing(report: &Report, device: &Device, growth: &Growth) -> Verdict {
+    let mut verdict = Verdict {
         cause: Cause::Growth,
         device: Some(device.index),
         headline: format!("On GPU {}, {}.", device.index, growth.describe()),
-        facts: vec![
-            peak(device),
-            format!("At that rate the rest lasts for {left}."),
-        ],
-        steps: vec![Step::advice(
-            "Unless that was loading or warming up, look for a leak: `explain` lists who held \
-             the memory, and with `--trace` which line.",
-        )],
+        facts: vec![peak(device)],
+        steps: vec![Advice::LookForALeak.into()],
+    };
+    if overflow(device) > 0 && device.spilled_peak == 0 {
+        let overflowed = overflowed(report, device);
+        verdict.facts.push(overflowed.headline);
+        verdict.steps.extend(overflowed.steps);
+    } else {
+        let left = Span(growth.time_to_use(device.limit.saturating_sub(device.peak)));
+        verdict
+            .facts
+            .push(format!("At that rate the rest lasts for {left}."));
     }
+    verdict
 }

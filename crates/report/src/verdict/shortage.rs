@@ -1,11 +1,12 @@
 //! The figures of a refusal: what was asked for, by whom, and how much room there was.
 
-use crate::{Device, Moment, RefusalGroup, Report, Source, Trace};
 use vramcap_core::units::{Kind, MIB};
 
 use super::asker::Asker;
 use super::leak::Growth;
 use super::levels::Levels;
+use super::step::Need;
+use crate::{Device, LimitChange, Moment, Neighbour, RefusalGroup, Report, Source, Trace};
 
 pub const PAGE: u64 = 2 * MIB;
 pub const POOL_CHUNK: u64 = 32 * MIB;
@@ -35,13 +36,9 @@ pub struct Shortage<'a> {
 
 impl<'a> Shortage<'a> {
     pub fn new(report: &'a Report, device: &'a Device, refusal: &'a RefusalGroup) -> Self {
-        let not_ours = device.real_total.saturating_sub(refusal.used);
-        let others = refusal.real_free.map(|free| not_ours.saturating_sub(free));
-        let others = others.or(device.others).unwrap_or(0);
-        let card_room = device
-            .real_total
-            .saturating_sub(others.saturating_add(device.headroom));
-        let levels = Levels::of(report, device, refusal, card_room);
+        let others = device.others_at(refusal);
+        let card_room = device.room_beside(others);
+        let levels = Levels::of(refusal, card_room);
         let own_traces = device.traces.iter().filter(|it| it.pid == refusal.pid);
         let failures = own_traces.filter_map(|it| Some((it, it.failure.as_ref()?)));
         let failure = failures.max_by_key(|(_, moment)| moment.at_unix_ms);
@@ -53,16 +50,16 @@ impl<'a> Shortage<'a> {
         let is_in_chunks = refusal.kind.as_deref() == Some(Kind::Pool.name()) || whole.is_some();
         let cost = size.checked_next_multiple_of(if is_in_chunks { POOL_CHUNK } else { PAGE });
         let asker = by_pytorch.map_or(Asker::of(refusal), |_| Asker::PyTorch);
-        let level = levels.room().tightest;
+        let left = levels.room();
         // Use may be past a limit, where a context or a lower limit has put it.
-        let excess = level.used.saturating_sub(level.limit);
-        Self {
+        let excess = left.tightest.used.saturating_sub(left.tightest.limit);
+        let mut shortage = Self {
             room: refusal
                 .used
-                .saturating_add(levels.room().bytes)
+                .saturating_add(left.bytes)
                 .saturating_sub(excess),
             need: refusal.used.saturating_add(cost.unwrap_or(u64::MAX)),
-            growth: Growth::leading_to(device, refusal, asker, failure),
+            growth: None,
             report,
             device,
             refusal,
@@ -72,11 +69,22 @@ impl<'a> Shortage<'a> {
             card_room,
             size,
             failure,
-        }
+        };
+        // A build fills its buffer at a steady pace, beside other memory, just as a leak would.
+        let is_no_build = |it: &Growth| {
+            shortage.buffer().is_none() || (asker != Asker::TensorRt && it.outlasts_any_load())
+        };
+        shortage.growth = Growth::leading_to(device, refusal, asker, failure).filter(is_no_build);
+        shortage
     }
 
     pub fn shortfall(&self) -> u64 {
         self.need.saturating_sub(self.room).max(PAGE)
+    }
+
+    /// What the request would have added to its use.
+    pub fn cost(&self) -> u64 {
+        self.need.saturating_sub(self.refusal.used)
     }
 
     /// Whether the request was one of many small ones, and so says little about the whole need.
@@ -84,12 +92,43 @@ impl<'a> Shortage<'a> {
         self.size <= self.refusal.used / 8
     }
 
+    /// What it held in handles, if those look like one virtual buffer. PyTorch's are its tensors.
+    pub fn virtual_memory(&self) -> Option<u64> {
+        let own = self.refusal.sharing.unwrap_or_default().own;
+        let handles = self.held_as(Kind::Vmm).min(own);
+        let is_one_buffer = match self.asker {
+            Asker::PyTorch => false,
+            Asker::TensorRt => handles > 0,
+            Asker::Ggml | Asker::Other => {
+                handles > own.saturating_sub(self.held_as(Kind::Overhead)) / 2
+            }
+        };
+        is_one_buffer.then(|| handles.saturating_add(self.device.spilled_peak))
+    }
+
+    /// The size that a virtual buffer had reached, if the request was the next of its many pieces.
+    pub fn buffer(&self) -> Option<u64> {
+        let reached = self.virtual_memory().filter(|_| self.is_of_kind(Kind::Vmm));
+        reached.filter(|it| self.size <= it / 8)
+    }
+
     /// Whether the request came in pieces, and nothing says how many were still to come.
     pub fn is_size_unknown(&self) -> bool {
-        let is_told = self
-            .failure
-            .is_some_and(|(trace, _)| trace.source == Source::Pytorch);
-        self.refusal.at_least && !is_told
+        (self.refusal.at_least && self.by_pytorch().is_none()) || self.buffer().is_some()
+    }
+
+    pub fn need_shown(&self) -> Need {
+        match self.is_piecemeal() && self.buffer().is_none() {
+            true => Need::StillGrowing,
+            false if self.is_size_unknown() => Need::Unknown,
+            false => Need::Request,
+        }
+    }
+
+    /// What PyTorch's own record showed at the failure.
+    pub fn by_pytorch(&self) -> Option<&Moment> {
+        let (trace, moment) = self.failure?;
+        (trace.source == Source::Pytorch).then_some(moment)
     }
 
     pub fn is_of_kind(&self, kind: Kind) -> bool {
@@ -97,19 +136,15 @@ impl<'a> Shortage<'a> {
     }
 
     pub fn held_as(&self, kind: Kind) -> u64 {
-        self.refusal
-            .used_by_kind
-            .get(kind.name())
-            .copied()
-            .unwrap_or(0)
+        let held = self.refusal.used_by_kind.get(kind.name());
+        held.copied().unwrap_or(0)
     }
 
-    /// Whether it had asked what is free. Reports from before that was recorded have no labels.
+    /// Whether it had asked what is free.
     pub fn has_looked(&self) -> bool {
         // PyTorch's asynchronous allocator always asks, and sizes nothing from the answer.
         let is_only_its_allocator = self.asker == Asker::PyTorch && self.is_of_kind(Kind::Pool);
-        (self.device.first_look_ms.is_some() && !is_only_its_allocator)
-            || self.refusal.label.is_none()
+        self.device.first_look_ms.is_some() && !is_only_its_allocator
     }
 
     /// What the program could see as its own to take.
@@ -127,5 +162,34 @@ impl<'a> Shortage<'a> {
         self.is_by_segments()
             && self.failure.is_none()
             && self.shortfall() < self.held_as(Kind::Plain)
+    }
+
+    /// Whether the card was in its way, and other programs held a part of it that counts.
+    pub fn lacked_what_others_held(&self) -> bool {
+        self.others >= NOISE && self.need > self.card_room
+    }
+
+    /// Beyond this a job would crawl.
+    pub fn is_within_reach_of_spill(&self) -> bool {
+        self.shortfall() <= self.room.max(self.card_room / 2) / 2
+    }
+
+    /// What earlier runs have left on the card.
+    pub fn orphans(&self) -> impl Iterator<Item = &Neighbour> {
+        let neighbours = self.device.neighbours.iter();
+        neighbours.filter(|it| it.is_orphaned && it.used >= NOISE)
+    }
+
+    /// For how long the run went on after the refusal.
+    pub fn since_ms(&self) -> u64 {
+        self.report.duration_ms.saturating_sub(self.refusal.last_ms)
+    }
+
+    /// The change that lifted the limit above the one that it was refused at.
+    pub fn raise(&self) -> Option<&LimitChange> {
+        let steps = self.device.limits.windows(2);
+        let mut later = steps.filter(|pair| pair[1].at_ms >= self.refusal.last_ms);
+        let raise = later.find(|pair| pair[1].limit > pair[0].limit)?;
+        Some(&raise[1])
     }
 }

@@ -1,79 +1,158 @@
-//! One thing that a verdict tells its reader to do.
+//! One thing that a verdict tells its reader to do. `wording` puts it into words.
 
-use std::fmt;
-
-use serde::Serialize;
 use vramcap_core::settings::Key;
 
-#[derive(Debug, Default, Serialize)]
+use super::asker::Asker;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Step {
-    /// Flags to add to `vramcap run`.
-    pub flags: Option<String>,
-    /// A shell command to run first, such as `vramcap set` for a living group.
-    pub command: Option<String>,
-    /// A variable to give the program, as `NAME=VALUE`.
-    pub environment: Option<String>,
+    pub advice: Advice,
+    /// To add to `vramcap run`.
+    pub flags: Vec<Flag>,
+    /// To run first.
+    pub commands: Vec<Command>,
     /// Whether the evidence shows that the request which failed is then granted.
     pub sure: bool,
-    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Flag {
+    Setting(Key, String),
+    ShowSpill,
+    Queue,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Set { group: String, flags: Vec<Flag> },
+    Kill(Vec<u32>),
+}
+
+/// How much of a job's need a refusal shows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    /// One whole request.
+    Request,
+    /// One of many small requests.
+    StillGrowing,
+    /// A part of a request.
+    Unknown,
+}
+
+/// What a step does, with the figures that it names. Sizes are bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Advice {
+    // More room.
+    HigherLimit(Need),
+    NoLimit {
+        spills: bool,
+    },
+    RaiseProcessLimit(u64),
+    RaiseUserBudget(u64),
+    OwnReserve,
+    IgnoreManaged,
+    Spill {
+        need: Need,
+        may_lack_host_memory: bool,
+    },
+    SpillSmallerRequests,
+    SpillOnLinux(u64),
+    ShowSpill,
+
+    // What the program is shown.
+    Slack {
+        hidden: u64,
+    },
+    SlackOrElse {
+        hidden: u64,
+        otherwise: Box<Advice>,
+    },
+    ShownNoMore(Box<Advice>),
+    ShareTheCard {
+        left: u64,
+        spills: bool,
+    },
+    StopOverflow,
+
+    // Other programs.
+    EndOrphans {
+        held: u64,
+    },
+    CloseOthers {
+        needed: u64,
+    },
+    CloseOrLimitOthers,
+    CloseOthersIfItFits {
+        alone: u64,
+    },
+
+    // The program itself.
+    NeedLess(Asker),
+    SmallerWeights,
+    CheckTheSize {
+        is_traced: bool,
+    },
+    OneRankForEachCard(Asker),
+    ExpandableSegments,
+    ExpandableSegmentsIfUnused {
+        more_than: u64,
+    },
+    PinLess,
+    FixTheLine(String),
+    RestartWhenUnhealthy {
+        has_group: bool,
+    },
+
+    // Finding out more.
+    Trace,
+    Fit,
+    CompareWithBaseline,
+    LookForALeak,
+    LookForAnotherLimit,
+    LookForADriverFault,
+    LookAtHostMemory,
+    ReadItsOutput,
+    AppliesIfItRanOut,
+    CheckThePreload,
+    AskAgain,
+
+    // Nothing to change.
+    AllWereGranted,
+    ErrorWasCaught,
+    ProbingIsRoutine,
+    SpillIsSlow {
+        spilled: u64,
+    },
+    StartsByItself,
+}
+
+impl From<Advice> for Step {
+    fn from(advice: Advice) -> Self {
+        Self::with([], advice)
+    }
 }
 
 impl Step {
-    pub fn advice(text: impl Into<String>) -> Self {
-        let text = text.into();
+    pub(super) fn with(flags: impl IntoIterator<Item = Flag>, advice: Advice) -> Self {
         Self {
-            text,
-            ..Self::default()
+            advice,
+            flags: flags.into_iter().collect(),
+            commands: Vec::new(),
+            sure: false,
         }
     }
 
-    pub fn setting(flags: String, text: impl Into<String>) -> Self {
-        let flags = Some(flags);
-        Self {
-            flags,
-            ..Self::advice(text)
-        }
-    }
-
-    pub fn sure_if(self, sure: bool) -> Self {
+    pub(super) fn sure_if(self, sure: bool) -> Self {
         Self { sure, ..self }
     }
 
-    pub fn add_command(&mut self, command: String) {
-        let both = self.command.take().into_iter().chain([command]);
-        self.command = Some(both.collect::<Vec<_>>().join(" && "));
-    }
-
-    /// A later member's flags cannot loosen a living group's limits.
-    pub fn aim_at(&mut self, group: &str) {
-        let is_the_groups = |flag: &str| Key::OF_GROUP.iter().any(|key| key.flag() == flag);
-        let are_the_groups = |flags: &mut String| {
-            flags
-                .split(' ')
-                .filter_map(|word| word.strip_prefix("--"))
-                .all(is_the_groups)
-        };
-        if let Some(flags) = self.flags.take_if(are_the_groups) {
-            if flags.contains("--advertise ") {
-                self.text += " A program that has sized itself already must be restarted for that.";
-            }
-            self.add_command(format!("vramcap set {group} {flags}"));
-        }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = [&self.command, &self.environment, &self.flags]
-            .into_iter()
-            .flatten();
-        match parts
-            .map(String::as_str)
-            .collect::<Vec<_>>()
-            .join("` and `")
-        {
-            nothing if nothing.is_empty() => out.write_str(&self.text),
-            parts => write!(out, "Try `{parts}`: {}", self.text),
+    /// A later member's flags cannot loosen a living group's limits, so they become a `set`.
+    pub(super) fn aim_at(&mut self, group: &str) {
+        let is_the_groups =
+            |flag: &Flag| matches!(flag, Flag::Setting(key, _) if Key::OF_GROUP.contains(key));
+        if !self.flags.is_empty() && self.flags.iter().all(is_the_groups) {
+            let (group, flags) = (group.into(), std::mem::take(&mut self.flags));
+            self.commands.push(Command::Set { group, flags });
         }
     }
 }

@@ -4,7 +4,7 @@ use crate::Report;
 use vramcap_core::units::Human;
 
 use super::text::{Span, counted, holder, neighbour};
-use super::{Cause, Step, Verdict};
+use super::{Advice, Cause, Verdict};
 
 const MOST_NAMED: usize = 5;
 
@@ -48,8 +48,6 @@ pub fn verdict(report: &Report) -> Option<Verdict> {
             Span(report.duration_ms)
         ),
         facts,
-        steps: vec![Step::advice(
-            "It starts by itself once there is room. A smaller `--reserve` may start sooner.",
-        )],
+        steps: vec![Advice::StartsByItself.into()],
     })
 }
