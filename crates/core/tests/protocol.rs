@@ -19,9 +19,9 @@ const SEED: u64 = 1;
 enum Step {
     /// A claim, and after a refusal a sweep and another, as an account makes them.
     Claim(u64),
-    /// One round of a claim that goes by the totals alone.
+    /// Two rounds of a claim that goes by the totals alone.
     Quickly(u64),
-    /// One round of a claim that goes by the members alone.
+    /// Every round of a claim that goes by the members alone.
     Exactly(u64),
     /// Gives back all that the member was granted.
     Release,
@@ -180,17 +180,15 @@ impl<'a> Process<'a> {
                 }
                 others + bytes <= CEILING
             };
-            // A round looks at the totals twice. More rounds have too many schedules to try them all.
+            // A round looks at the totals twice. Two rivals that go by them can back off in turn, and
+            // four rounds of that have too many schedules to try them all.
             let looks = Cell::new(0);
-            let goes_on = || (by_totals && by_members) || looks.get() <= 2;
+            let goes_on = || by_members || looks.replace(looks.get() + 1) < 4;
             protocol::claim(
                 std::slice::from_ref(&share),
                 bytes,
-                |_, totals| {
-                    looks.set(looks.get() + 1);
-                    goes_on() && by_totals && totals[0] + bytes <= CEILING
-                },
-                |claimed| goes_on() && by_members && fits_by_members(claimed),
+                |_, totals| by_totals && goes_on() && totals[0] + bytes <= CEILING,
+                |claimed| by_members && fits_by_members(claimed),
             )
         };
         let after_a_sweep = |bytes| {

@@ -10,7 +10,7 @@ use crate::units::BytesByKind;
 pub enum OverheadMethod {
     /// NVML's figure for the process, which misses nothing.
     PerProcess,
-    /// Free memory around context and module loads; later growth goes uncharged.
+    /// Free memory around context and module loads, and an allowance for what launches take.
     Measured,
     /// The `overhead` setting.
     Fixed,

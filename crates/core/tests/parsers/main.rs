@@ -246,6 +246,8 @@ proptest! {
         mark in select(&["", "\u{feff}"][..]),
         encoding in 0..3,
     ) {
+        // UTF-16 is told by its mark.
+        let mark = if encoding == 0 { mark } else { "\u{feff}" };
         let text = mark.to_owned() + &list.toml().replace('\n', newline);
         let bytes: Vec<u8> = match encoding {
             0 => text.into_bytes(),
