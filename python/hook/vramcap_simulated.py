@@ -60,6 +60,7 @@ def _adapt(torch: Any) -> None:
     after_import("torch.distributed.distributed_c10d", _replace_nccl)
     _copy_between_cards(torch)
     after_import("torch._inductor.runtime.cache_dir_utils", _keep_compiled_code_apart)
+    after_import("vllm.envs", _keep_vllms_cache_apart)
     if not hasattr(torch.library, "get_kernel"):
         note(TOO_OLD)
         return
@@ -186,6 +187,15 @@ def _rename_thread(name: bytes) -> bytes:
 
 def _keep_compiled_code_apart(folders: Any) -> None:
     """torch.compile remembers which kernel was fastest, and a GPU must not get this card's choice."""
-    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or folders.default_cache_dir()
+    _use_subfolder("TORCHINDUCTOR_CACHE_DIR", folders.default_cache_dir())
+
+
+def _keep_vllms_cache_apart(settings: Any) -> None:
+    """vLLM keeps torch.compile's work in a cache of its own, with its other timings and sizes."""
+    _use_subfolder("VLLM_CACHE_ROOT", settings.VLLM_CACHE_ROOT)
+
+
+def _use_subfolder(variable: str, default: str) -> None:
+    folder = os.environ.get(variable) or default
     if os.path.basename(folder) != OWN_CACHE:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, OWN_CACHE)
+        os.environ[variable] = os.path.join(folder, OWN_CACHE)

@@ -122,6 +122,14 @@ class Values:
             self.say(READ)
             # It may come back, as it does from a collective.
             self.marks.set(target, False)
+            if self.is_stale(source) and target.numel() <= MOST_WHOLE:
+                result = run()
+                try:
+                    self.view(target).fill_(is_float(source))
+                except RuntimeError:
+                    # The CPU cannot fill the narrowest types of float.
+                    pass
+                return result
         is_plain = (target.dtype, target.shape) == (source.dtype, source.shape)
         if is_plain and target.is_contiguous() and source.is_contiguous():
             # The card's copy engine has done it, whatever the size.
@@ -130,6 +138,11 @@ class Values:
                 self.marks.set(target, self.marks.of(source))
             return result
         return self.compute(run, operator, args, kwargs)
+
+    def is_stale(self, tensor: Any) -> bool:
+        """Whether it holds what an earlier tensor left in the allocator's block. Memory that PyTorch
+        only borrows, as from another process, may have been filled by its owner."""
+        return self.marks.of(tensor) is None and bool(tensor.untyped_storage().resizable())
 
     def item(self, run: Run, operator: Any, args: Arguments, kwargs: Named) -> Any:
         result = run()

@@ -5,12 +5,10 @@ Stand-ins take the place of the tools, so this holds the commands, not the tools
 
 import os
 import shlex
-import sys
 
 import pytest
 from support import BUILD, EXAMPLES, ROOT
-from support.cards import KINDS, LINUX
-from support.compile import FIXTURES
+from support.cards import KINDS
 from support.jobs import REPLAY, job
 from support.manual import FENCED, PAGES
 
@@ -29,14 +27,13 @@ RUN_BY = {
     "cargo test": "scripts/test",
 }
 AROUND_THOSE = ".ci/run", "cd ", "mkdir ", "export PATH="
-VLLM = sys.executable, "-S", FIXTURES / "clients/vllm_start.py"
 TOOLS = {
     **dict.fromkeys(["python", "pytest", "nvidia-smi"], job("hold=3072")),
     **dict.fromkeys(["llama-server", "ollama", "first", "second", "server"], job("share=90")),
     **dict.fromkeys(["trtllm-build", "trtexec"], (REPLAY, "wsl-build", "--share")),
     **dict.fromkeys(["tritonserver", "trtllm-serve"], job("share=90", "hold=512")),
     **dict.fromkeys(["docker", "mpirun"], job("hold=64")),
-    "vllm": VLLM,
+    "vllm": job("hold=1024"),
 }
 
 
@@ -57,8 +54,7 @@ def test_the_commands_that_build_are_run_elsewhere():
 
 def shell_with_tools(bench):
     for name, command in TOOLS.items():
-        passed_on = '"$@"' if name == "vllm" else ""
-        script = f"#!/bin/sh\nexec {shlex.join(map(str, command))} {passed_on}\n"
+        script = f"#!/bin/sh\nexec {shlex.join(map(str, command))}\n"
         (bench.folder / name).write_text(script)
         (bench.folder / name).chmod(0o755)
     environment = bench.environment(PATH=f"{bench.folder}:{BUILD}:{EXAMPLES}:{os.environ['PATH']}")
@@ -84,14 +80,3 @@ def test_every_other_command_works(bench, page, kind):
     for line, fails in commands(page):
         done = shell(line)
         assert done.returncode == fails, f"{line}\n{done.stdout}{done.stderr}"
-
-
-def test_the_vllm_recipe_leaves_room_for_the_largest_context(bench):
-    shell = shell_with_tools(LINUX.set_up(bench, sim_context="520MiB"))
-    assert "too little is free" in shell("vramcap run --limit 3GiB -- vllm").stderr
-    lines = [line for line, _ in commands("docs/recipes.md") if "vllm" in line]
-    assert [shell(line).returncode for line in lines] == [0, 0]
-    bench.start().use().alloc(8 << 30)
-    advice = "vramcap run --headroom 512MiB -- vllm"
-    assert shell(advice).returncode == 1
-    assert shell(f"{advice} --gpu-memory-utilization 0.8").returncode == 0

@@ -61,6 +61,23 @@ def on(device, expression):
     assert torch.value("len(scores[scores > 0.5])") == 8000
     assert "size came from values that no kernel computed" in torch.stderr().splitlines()[1]
 
+    # A new tensor gets the block of the last one, as the result of any kernel of a library does.
+    torch.python("""
+def left_over(dtype):
+    address = torch.full((4,), -7, dtype=dtype).cuda().data_ptr()
+    tensor = torch.empty(4, dtype=dtype, device="cuda")
+    assert tensor.data_ptr() == address
+    pinned = torch.empty(4, dtype=dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+    return [tensor.tolist(), pinned.tolist(), tensor[::2].to("cpu", torch.float64).tolist()]
+
+class Borrowed:
+    owner = torch.arange(4).cuda()
+    __cuda_array_interface__ = owner.__cuda_array_interface__
+""")
+    assert torch.value("left_over(torch.int64)") == [[0] * 4, [0] * 4, [0] * 2]
+    assert torch.value("left_over(torch.float32)") == [[1] * 4, [1] * 4, [1] * 2]
+    assert torch.value("torch.as_tensor(Borrowed()).tolist()") == [0, 1, 2, 3]
+
 
 def test_working_out_values_changes_no_allocation(bench):
     """With -E, Python ignores PYTHONPATH, and so runs without the hook."""

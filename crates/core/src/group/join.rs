@@ -50,7 +50,7 @@ pub fn become_member(
     program: &str,
     warn: impl Fn(String),
 ) -> Result<Membership, JoinError> {
-    let by_default = || Label::of_command(program, std::env::args_os().skip(1));
+    let by_default = || Label::of_this_process(program);
     let label = settings.label.clone().unwrap_or_else(by_default);
     let chain = enter(settings, policy, &label, warn)?;
     let in_its_group = |error: StoreError| match &settings.group {
