@@ -60,7 +60,7 @@ pub(super) fn let_go(call: impl Call, device: CUdevice, is_reset: bool) -> Outco
 
 pub(super) fn load(call: impl Call, module: Out<usize>) -> Outcome {
     let load = || call().map(|()| module.read() as usize);
-    if_started(call, |it| it.lifecycle.load(!module.is_null(), load))
+    if_started(call, |it| it.lifecycle.load_code(!module.is_null(), load))
 }
 
 /// A call that loads what it names, if lazy loading has not done so yet.

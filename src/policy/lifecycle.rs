@@ -92,9 +92,11 @@ impl Lifecycle {
             make()?;
             self.overhead.charge_unseen_context(card);
         } else {
-            self.overhead.charge_new_context(card, make)?;
+            let is_new = || origin == Origin::Created || !self.overhead.has_primary(card);
+            self.overhead.charge_new_context(card, is_new, make)?;
         }
         card.take_first_look(|| self.contexts.real_free(card));
+        card.ask_what_nvml_misses(|| self.contexts.missed_by_nvml(card));
         Ok(())
     }
 
@@ -169,6 +171,13 @@ impl Lifecycle {
         self.load_into(context, takes_more, call)
     }
 
+    /// The same for a module, a library or a part of one.
+    pub fn load_code(&self, takes_more: bool, call: impl Fn() -> Outcome<usize>) -> Outcome {
+        self.load(takes_more, || {
+            call().inspect(|_| self.overhead.code_was_loaded())
+        })
+    }
+
     /// The same for an executable graph, whose `call` records its own refusals.
     pub fn load_graph(&self, takes_more: bool, call: impl Fn() -> Outcome<usize>) -> Outcome {
         match self.current()? {
@@ -202,7 +211,7 @@ impl Lifecycle {
         if lock(&self.used).contains(&key) {
             return call();
         }
-        self.load(false, || call().map(|()| code))?;
+        self.load_code(false, || call().map(|()| code))?;
         lock(&self.used).insert(key);
         Ok(())
     }
@@ -217,7 +226,7 @@ impl Lifecycle {
 
     /// A context or a module that does not fit is a refusal too, of a size that nobody knows.
     fn load_failed(&self, card: &'static Card, code: CUresult) {
-        if code == CUDA_ERROR_OUT_OF_MEMORY {
+        if Denial::Drivers(code).is_for_lack_of_room() {
             let request = self.admission.request(card, 0, Kind::Overhead);
             let _ = request.answer::<()>(Err(Denial::Drivers(code)));
         }

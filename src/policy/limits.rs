@@ -9,6 +9,7 @@ use vramcap_core::account::Membership;
 use vramcap_core::group::OtherUsers;
 use vramcap_core::history::{History, LimitHistory};
 use vramcap_core::ledger::{Ceilings, InForce, Link, Role};
+use vramcap_core::overhead::PLAUSIBLE;
 use vramcap_core::settings::{Budget, Key, Limits, Settings, UserBudget, warnings};
 use vramcap_core::store::StoreError;
 use vramcap_core::units::{Human, ValueError};
@@ -119,6 +120,23 @@ impl Budgets {
                 .leave(|| card.identity(), real_free)?
                 .saturating_sub(margin),
         )
+    }
+
+    /// The same as [`Self::totals`], for showing to the program. With headroom, WSL's driver must have
+    /// its say first, in a context that is made for the purpose if the budget has room for one.
+    pub fn totals_to_show(&self, card: &Card) -> Ceilings {
+        let in_force = self.in_force(card);
+        let borrow = || {
+            let cost = card.account.widest().context_cost().unwrap_or(PLAUSIBLE);
+            let _room = card.account.claim(cost, &in_force.ceilings())?;
+            let measure = || Ok(card.measure_what_nvml_misses());
+            let within = || context::within_primary(card.device(), measure);
+            card.account.while_starting_context(within).ok()?
+        };
+        if in_force.own.headroom > 0 {
+            card.ask_what_nvml_misses(|| self.contexts.missed_by_nvml(card).or_else(borrow));
+        }
+        self.totals(card)
     }
 
     /// The total that is shown, and each level's. A parent's `others` would include its own members.

@@ -53,7 +53,7 @@ impl View {
         let limits = self.budgets.own(card);
         let total = self
             .budgets
-            .totals(card)
+            .totals_to_show(card)
             .own
             .saturating_add(self.spill_shown(&limits));
         self.memory.segments.total_shown(total);
@@ -131,7 +131,7 @@ impl View {
     }
 
     fn shown(&self, card: &'static Card, real_free: impl FnOnce() -> Option<u64>) -> Shown {
-        let (totals, limits) = (self.budgets.totals(card), self.budgets.own(card));
+        let (totals, limits) = (self.budgets.totals_to_show(card), self.budgets.own(card));
         // TensorRT-LLM adds its pool's idle bytes to free, and asserts that the sum is within total.
         if card.account.held() > totals.own && self.memory.pools.idle(card) > totals.own {
             self.memory.pools.trim(card);

@@ -4,6 +4,7 @@ import struct
 
 import pytest
 from support import GIB, MIB, OUT_OF_MEMORY
+from support.cards import WSL, fill
 from support.program import OUT, allocation_properties
 
 CARD, DESKTOP = 12_227 * MIB, 1500 * MIB
@@ -78,6 +79,20 @@ def test_wsl_gets_neither_the_desktops_memory_nor_more_than_the_card(desktop):
     assert program.info()[0] == CARD - DESKTOP - 256 * MIB
     assert program.try_alloc(CARD - GIB) == OUT_OF_MEMORY
     assert desktop.capped(limit="100%").try_alloc(CARD + GIB) == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("is_asked_first", [False, True], ids=["in a context", "before one"])
+@pytest.mark.parametrize("fault", [{"sim_nvml_misses": "600MiB"}, {"sim_blind": 1}], ids=str)
+def test_on_wsl_the_total_that_is_shown_can_be_had(bench, fault, is_asked_first):
+    WSL.set_up(bench, sim_desktop="1200MiB", **fault)
+    program = bench.start(env=bench.environment(preload=True, headroom="256MiB"))
+    total = (12_226 - 1200 - 256) * MIB
+    if is_asked_first:
+        program.ok("cuInit", 0)
+        assert program.ok("cuDeviceTotalMem_v2", OUT, 0) == total
+        assert program.figure("used") == 0
+    assert program.use().info() == nvml_figures(program) == (total - WSL.context, total)
+    assert fill(program, 2 * MIB) == total - WSL.context
 
 
 @pytest.mark.parametrize("context", [0, 300 * MIB])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import GIB, MIB, OUT_OF_MEMORY, wait_until
-from support.cards import launch
+from support.cards import ALLOWANCE, WSL, fill, launch
 from support.compile import FIXTURES, compile_library
 from support.program import OUT
 
@@ -26,15 +26,17 @@ def wait_for_its_context_to_begin(program):
 @any_nvml
 def test_contexts_and_modules_are_charged_and_given_back(card, pids):
     program = card.configure(sim_nvml_pids=pids).capped(limit=LIMIT)
+    allowance = ALLOWANCE if pids == "none" else 0
     assert program.use().used() == CONTEXT
     module = program.ok("cuModuleLoadData", OUT, "image")
     second = program.ok("cuCtxCreate_v2", OUT, 0, 0)
     program.ok("cuModuleLoadData", OUT, "image")
-    assert program.used() == program.figure("process") == 2 * (CONTEXT + MODULE)
+    assert program.figure("process") == 2 * (CONTEXT + MODULE)
+    assert program.used() == 2 * (CONTEXT + MODULE + allowance)
     program.ok("cuCtxDestroy_v2", second)
-    assert program.used() == CONTEXT + MODULE
+    assert program.used() == CONTEXT + MODULE + allowance
     program.ok("cuModuleUnload", module)
-    program.alloc(LIMIT - CONTEXT)
+    program.alloc(LIMIT - CONTEXT - allowance)
     assert program.try_alloc(2 * MIB) == OUT_OF_MEMORY
 
 
@@ -54,6 +56,40 @@ def test_what_a_first_launch_takes_is_charged_at_the_next_check(card, next_call)
         assert program.used() == held
     assert program.try_alloc(LIMIT - held + 2 * MIB) == OUT_OF_MEMORY
     program.alloc(LIMIT - held)
+
+
+@pytest.mark.parametrize("desktop", [0, 1024 * MIB])
+@pytest.mark.parametrize("members", [1, 3])
+def test_on_wsl_first_launches_stay_within_the_limit(bench, desktop, members):
+    WSL.set_up(bench, sim_first_launch="300MiB", sim_desktop=desktop)
+    programs = [bench.capped(limit=members * GIB, group="g") for _ in range(members)]
+    for program in programs:
+        launch(program)
+    fill(programs[0], 2 * MIB)
+    assert members * (GIB - 20 * MIB) <= bench.judge.figure("peak") <= members * GIB
+
+
+@pytest.mark.parametrize("change", [200 * MIB, 3 * GIB, -300 * MIB])
+def test_on_wsl_the_desktop_has_no_say_in_what_a_launch_is_charged(bench, change):
+    program = launch(WSL.set_up(bench, sim_first_launch="300MiB").capped(limit=LIMIT))
+    program.code("vramcapSimSetDesktop", 0, program.figure("desktop") + change)
+    assert program.used() == WSL.context + ALLOWANCE
+
+
+def test_on_wsl_a_fixed_overhead_takes_the_place_of_the_allowance(bench):
+    program = launch(WSL.set_up(bench).capped(limit=LIMIT, overhead="400MiB"))
+    assert program.used() == 400 * MIB
+
+
+def test_threads_that_retain_the_primary_context_at_once_pay_for_one(card):
+    program = card.start(env=card.environment(preload=True, limit="400MiB", sim_context_ms=200))
+    program.ok("cuInit", 0)
+    assert program.python("""
+from concurrent.futures import ThreadPoolExecutor
+retain = lambda _: cuda("").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+result = list(ThreadPoolExecutor(4).map(retain, range(4)))
+""") == [0] * 4
+    assert program.use().used() == CONTEXT
 
 
 def test_a_context_may_pass_the_ceiling_and_then_all_is_refused(card):

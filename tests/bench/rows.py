@@ -33,7 +33,7 @@ class Job:
 
 
 class Kind(Enum):
-    ADDED = "What vramcap adds to a step, beside the same with no preload"
+    ADDED = "What vramcap adds to a step on the do-nothing driver, beside the same with no preload"
     DIRECT = "Whether a call goes straight to the driver"
     GROWTH = "How a step's whole cost grows with the size of the job"
 

@@ -8,6 +8,7 @@ from bench.measure import Sample
 from bench.results import direct_line, growth_line
 from bench.rows import all_rows
 from support import ROOT, VRAMCAP
+from support.clients import PYTORCH
 from support.compile import compile_library
 
 ROWS = {row.name: row for row in all_rows(1)}
@@ -56,6 +57,17 @@ def test_a_library_that_caps_nothing_is_not_measured(row, said):
     inert = compile_library("libinert.so", ROOT / "tests/bench/idle.c")
     done = run_bench("--library", inert, "--only", row)
     assert done.returncode == 1 and said in done.stderr and not done.stdout
+
+
+@pytest.mark.clients
+def test_a_training_step_near_the_ceiling_hardly_ever_reads_the_list(tmp_path):
+    figures = tmp_path / "figures.json"
+    done = run_bench("--pytorch", PYTORCH, "--only", "later PyTorch", "--json", figures)
+    assert done.returncode == 0, done.stderr
+    start, step = json.loads(figures.read_text()).values()
+    assert 0 < start["process lists"] < start["memory queries"]
+    assert 0 <= step["process lists"] < 0.2
+    assert "| a later PyTorch step |" in done.stdout
 
 
 def test_a_pattern_that_matches_no_row_is_an_error():

@@ -4,9 +4,10 @@ import json
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from support import GIB, MIB, VRAMCAP
+from support import GIB, MIB, VRAMCAP, wait_until
 from support.calls import Calls
 from support.clients import FIXTURES, llama, pytorch
 from support.program import OUT
@@ -126,7 +127,7 @@ def test_doctor_finds_no_problem_on_a_private_named_card(bench):
 @pytest.mark.clients
 def test_pytorch_trains_on_every_compute_capability(bench):
     """In one process, since it starts slowly. The tests on a bare size have 8.9."""
-    cards = ["h100", "a100", "rtx3060", "rtx5070-wsl"]
+    cards = ["rtx5070-wsl", "h100", "rtx3060", "a100"]
     torch = pytorch(bench, "--simulate", ",".join(cards), "--limit", "4GiB", sim_wsl=0)
     torch.python(f"import runpy; train = runpy.run_path({str(FIXTURES / 'train.py')!r})['train']")
     for index, card in enumerate(cards):
@@ -189,3 +190,26 @@ def test_on_wsl_nvml_can_miss_a_part_of_the_desktop(bench):
     memory = program.ok("nvmlDeviceGetMemoryInfo", nvml_device(program, 0), bytes(24))
     assert program.info()[0] == (12_226 - 1200 - 300) * MIB
     assert struct.unpack("3Q", memory)[1] == (12_226 - 600 - 300) * MIB
+
+
+@pytest.mark.parametrize(
+    ("order", "visible", "first"),
+    [("", "0,1", "h100"), ("", "1", "l4"), ("PCI_BUS_ID", "0,1", "l4"), ("PCI_BUS_ID", "1", "h100")],
+)
+def test_cuda_numbers_the_fastest_card_first_unless_told_otherwise(bench, order, visible, first):
+    bench.configure(sim_cards="l4,h100", CUDA_DEVICE_ORDER=order, CUDA_VISIBLE_DEVICES=visible)
+    assert text(bench.start().use().ok("cuDeviceGetName", bytes(96), 96, 0)) == CARDS[first][0]
+
+
+def test_nvml_hangs_while_a_file_exists(bench):
+    flag = bench.folder / "hang"
+    calls = Calls.on(bench.configure(sim_nvml_hangs_while=flag))
+    program = bench.start()
+    flag.touch()
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(nvml_total, program)
+        wchan = Path(f"/proc/{program.process.pid}/wchan")
+        wait_until(lambda: calls.all(card=0) and "nanosleep" in wchan.read_text())
+        assert not asking.done()
+        flag.unlink()
+        assert asking.result() > 0

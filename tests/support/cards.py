@@ -29,6 +29,8 @@ LINUX = Kind("rtx3060", 200 * MIB, 48 * MIB)
 CONTAINER = Kind("rtx3060", 200 * MIB, 48 * MIB, pids="host")
 WSL = Kind("rtx5070-wsl", 300 * MIB, 64 * MIB)
 KINDS = {"linux": LINUX, "container": CONTAINER, "wsl": WSL}
+ALLOWANCE = 320 * MIB
+"""What a context is charged for its launches, where NVML has no figure for the process."""
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 with_figures = pytest.mark.parametrize("kind", [LINUX, CONTAINER], ids=["linux", "container"])

@@ -13,10 +13,12 @@ use vramcap_core::units::MIB;
 
 use crate::driver::abi::*;
 use crate::driver::memory::vmm;
-use crate::driver::{Outcome, device, nvml};
+use crate::driver::{Outcome, context, device, nvml};
 
 /// What is assumed where the driver has no granularity to tell.
 const USUAL_PAGE: u64 = 2 * MIB;
+/// `CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS`, which a card that Windows drives does not have.
+const CONCURRENT_MANAGED_ACCESS: u32 = 89;
 
 pub struct Card {
     pub id: CardId,
@@ -30,6 +32,9 @@ pub struct Card {
     in_cuda: OnceLock<(CUdevice, u64)>,
     /// What programs outside the group held when this process first looked.
     others: OnceLock<u64>,
+    /// How much more they hold by the driver's figure than by NVML's, as of the first time that both
+    /// were read. Only WSL is asked.
+    missed_by_nvml: OnceLock<u64>,
 }
 
 impl Card {
@@ -55,27 +60,60 @@ impl Card {
         self.entry.real_total()
     }
 
-    /// What is really free. WSL's driver may not see what Windows holds, so NVML has a say too.
+    /// What is really free. On WSL, either the driver or NVML may miss what Windows holds.
     pub fn lower_with_nvml(&self, by_driver: Option<u64>) -> Option<u64> {
         let by_nvml = self.nvml.and_then(nvml::Device::free);
-        by_driver.into_iter().chain(by_nvml).min()
+        match by_driver {
+            Some(free) => Some(by_nvml.map_or(free, |it| it.min(free))),
+            None => by_nvml.map(|free| free.saturating_sub(self.missed())),
+        }
     }
 
     /// Notes what programs outside the group hold, if that has not been done.
     pub fn take_first_look(&self, real_free: impl FnOnce() -> Option<u64>) {
         if let Some(free) = self.others.get().is_none().then(real_free).flatten() {
-            let taken = self.real_total().saturating_sub(free);
-            let each = self
-                .account
-                .entries()
-                .map(|it| LimitHistory(it).note_others(taken));
-            let others: Vec<u64> = each.collect();
-            let _ = self.others.set(others[0]);
+            let _ = self.others.set(self.note_others(free));
         }
     }
 
+    /// Tells each ledger what is held outside it, and gives that for the process's own group.
+    fn note_others(&self, real_free: u64) -> u64 {
+        let taken = self.real_total().saturating_sub(real_free);
+        let note = |entry| LimitHistory(entry).note_others(taken);
+        self.account.entries().map(note).collect::<Vec<_>>()[0]
+    }
+
+    /// The first look is NVML's, which needs no context. On WSL, `measure` adds what that missed.
+    pub fn ask_what_nvml_misses(&self, measure: impl FnOnce() -> Option<u64>) {
+        if self.missed_by_nvml.get().is_some() || self.in_cuda.get().is_none() {
+            return;
+        }
+        let is_wsl = device::attribute(self.device(), CONCURRENT_MANAGED_ACCESS) == Ok(0);
+        let may_miss = is_wsl && self.nvml.and_then(nvml::Device::free).is_some();
+        let missed = if may_miss { measure() } else { Some(0) };
+        if missed.is_some_and(|bytes| self.missed_by_nvml.set(bytes).is_ok() && bytes > 0) {
+            self.lower_with_nvml(None).map(|it| self.note_others(it));
+        }
+    }
+
+    /// By how much the driver's free figure lies below NVML's. A context on the card must be current.
+    pub fn measure_what_nvml_misses(&self) -> Option<u64> {
+        let once = || {
+            let (by_nvml, by_driver) = (self.nvml?.free()?, context::free_memory().ok()?);
+            Some(by_nvml.saturating_sub(by_driver))
+        };
+        // The middle one of three, since a neighbour can come between the two figures.
+        let mut figures = [once()?, once()?, once()?];
+        figures.sort_unstable();
+        Some(figures[1])
+    }
+
+    fn missed(&self) -> u64 {
+        self.missed_by_nvml.get().copied().unwrap_or(0)
+    }
+
     pub fn others(&self) -> u64 {
-        self.others.get().copied().unwrap_or(0)
+        self.others.get().copied().unwrap_or(0) + self.missed()
     }
 }
 
@@ -186,6 +224,7 @@ impl Cards {
                 nvml,
                 in_cuda: OnceLock::new(),
                 others: OnceLock::new(),
+                missed_by_nvml: OnceLock::new(),
             }))
         });
         card.take_first_look(|| nvml?.free());

@@ -72,6 +72,12 @@ impl Contexts {
         lock(&self.0).living.splice(..0, contexts);
     }
 
+    /// [`Card::measure_what_nvml_misses`], in any context on the card.
+    pub fn missed_by_nvml(&self, card: &Card) -> Option<u64> {
+        let any = self.first(|context| context.card.id == card.id)?;
+        context::within(any.handle, || Ok(card.measure_what_nvml_misses())).ok()?
+    }
+
     /// What is really free on the card. The driver tells only through a context on it.
     pub fn real_free(&self, card: &Card) -> Option<u64> {
         let is_current = context::current_device() == Ok(card.device());

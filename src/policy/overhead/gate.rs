@@ -14,7 +14,8 @@ use crate::policy::device::Card;
 const TURN_US: u64 = 3_000_000;
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-/// Runs `make` with what is set aside for the context, and its cost if that is known.
+/// Runs `make` with what is set aside for the context, and its cost if that is known. False, with
+/// nothing made, once the context is no longer `is_needed`.
 ///
 /// Contexts are made one at a time while the cost is unknown, or they would be measured together and
 /// pass the ceiling together. So they are in a container, where a member finds its entry in NVML's
@@ -23,8 +24,9 @@ pub fn admit(
     probe: &Probe,
     card: &'static Card,
     fixed: Option<u64>,
+    is_needed: impl Fn() -> bool,
     make: impl FnOnce(Claim<'static>, Option<u64>) -> Outcome,
-) -> Outcome {
+) -> Outcome<bool> {
     let measured = || {
         card.account
             .entries_and_root()
@@ -40,21 +42,22 @@ pub fn admit(
     };
     let may_overlap = || fixed.is_some() || (known().is_some() && !has_aliases());
     let (started, mut end_turn) = (Instant::now(), None);
-    while end_turn.is_none() && !may_overlap() && started.elapsed() < LONGEST_WAIT {
+    let must_wait = || is_needed() && !may_overlap() && started.elapsed() < LONGEST_WAIT;
+    while end_turn.is_none() && must_wait() {
         end_turn = widest.take_turn(TURN_US);
         if end_turn.is_none() {
             std::thread::sleep(Duration::from_millis(1) + started.elapsed() / 20);
         }
     }
-    let cost = known().or_else(|| cost_beside_reserves(probe, card));
-    let request = probe
-        .admission
-        .request(card, cost.unwrap_or(0), Kind::Overhead);
-    let made = request
-        .admit_overhead(cost)
-        .and_then(|claim| make(claim, cost));
+    let made = is_needed().then(|| {
+        let cost = known().or_else(|| cost_beside_reserves(probe, card));
+        let request = probe
+            .admission
+            .request(card, cost.unwrap_or(0), Kind::Overhead);
+        make(request.admit_overhead(cost)?, cost)
+    });
     end_turn.into_iter().for_each(|end| end());
-    made
+    made.transpose().map(|made| made.is_some())
 }
 
 /// A first context may pass its own limit, but must not stay in what another group has reserved.

@@ -3,36 +3,44 @@
 //! Where NVML's figure for the process can be trusted, overhead is that figure less all else that
 //! we charge. Elsewhere it is the drop in free memory around each load, which others can disturb:
 //! so that is bounded, taken again when it looks wrong, and lowered when the card disproves it.
+//! Launches cannot be measured there, and are charged an allowance.
 
 mod gate;
 mod probe;
+mod reading;
 mod state;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use tracing::debug;
-use vramcap_core::history::Peaks;
 use vramcap_core::ledger::Ceilings;
-use vramcap_core::overhead::{CONTEXT_BOUND, Processes, context_cost};
+use vramcap_core::os::now_us;
+use vramcap_core::overhead::{
+    CONTEXT_BOUND, Findings, Look, Occasion, Processes, Reason, context_cost,
+};
 use vramcap_core::settings;
-use vramcap_core::units::{Human, Kind, MIB};
+use vramcap_core::units::Human;
 use vramcap_report::OverheadMethod;
 
 pub use probe::Probe;
-use probe::listed;
-use state::{Reading, State};
+use probe::{books, listed};
+use reading::{LazyList, Reading};
+use state::State;
 
 use super::base::lock;
 use super::device::{Card, Context, ContextId, PerCard};
 use crate::driver::Outcome;
 
-/// How far NVML's figures for a process and for the card may disagree.
-const TOLERANCE: u64 = 16 * MIB;
+/// For a caller that wants fresh figures, and has no room to tell of.
+const FRESH: Occasion = Occasion::Query { room: u64::MAX };
 
 pub struct Overhead {
     setting: settings::Overhead,
     probe: Probe,
     states: PerCard<Mutex<State>>,
+    /// Whether the process has loaded any code, without which it can launch nothing.
+    has_code: AtomicBool,
 }
 
 impl Overhead {
@@ -41,15 +49,18 @@ impl Overhead {
             setting,
             probe,
             states: PerCard::default(),
+            has_code: AtomicBool::new(false),
         }
     }
 
-    fn state(&self, card: &'static Card) -> MutexGuard<'_, State> {
+    fn cell(&self, card: &'static Card) -> &Mutex<State> {
         let fixed = || self.setting.0.bytes(&card.identity());
-        lock(
-            self.states
-                .of(card, || Mutex::new(State::new(card, fixed()))),
-        )
+        self.states
+            .of(card, || Mutex::new(State::new(card, fixed())))
+    }
+
+    fn state(&self, card: &'static Card) -> MutexGuard<'_, State> {
+        lock(self.cell(card))
     }
 
     pub fn method(&self, card: &'static Card) -> Option<OverheadMethod> {
@@ -60,19 +71,21 @@ impl Overhead {
         self.state(card).measured.has_primary()
     }
 
-    /// `make` makes a context, and gives none for the primary one.
+    /// `make` makes a context, and gives none for the primary one. It is not charged unless it still
+    /// `is_new` at its turn, since threads may all ask for the primary one at once.
     pub fn charge_new_context(
         &self,
         card: &'static Card,
-        make: impl FnOnce() -> Outcome<Option<ContextId>>,
+        is_new: impl Fn() -> bool,
+        make: impl Fn() -> Outcome<Option<ContextId>>,
     ) -> Outcome {
         let fixed = self.state(card).fixed;
-        gate::admit(&self.probe, card, fixed, |claim, known| {
+        let is_made = gate::admit(&self.probe, card, fixed, is_new, |claim, known| {
             let charged = self.state(card).charge.bytes();
             let bytes = card.account.while_starting_context(|| {
                 let (context, bytes) = match fixed {
                     Some(bytes) => (make()?, bytes),
-                    None => self.measure(card, known, make)?,
+                    None => self.measure(card, known, &make)?,
                 };
                 debug!("a context took {}", Human(bytes));
                 let mut state = self.state(card);
@@ -84,19 +97,16 @@ impl Overhead {
             self.contexts_changed(card);
             let state = self.state(card);
             let grown = state.charge.bytes().saturating_sub(charged);
-            let cost = if state.has_own_figure {
-                grown
-            } else {
-                bytes.min(grown)
-            };
-            if fixed.is_none() && !state.is_unconfirmed && (state.has_own_figure || known.is_none())
-            {
+            let has_figure = state.has_own_figure();
+            let cost = if has_figure { grown } else { bytes.min(grown) };
+            if fixed.is_none() && !state.is_unconfirmed && (has_figure || known.is_none()) {
                 card.account
                     .entries_and_root()
                     .for_each(|it| it.note_context_cost(cost));
             }
             Ok(())
-        })
+        })?;
+        if is_made { Ok(()) } else { make().map(drop) }
     }
 
     /// Gives what `make` does, and what that took of the card.
@@ -162,7 +172,15 @@ impl Overhead {
 
     fn contexts_changed(&self, card: &'static Card) {
         self.state(card).is_unconfirmed = true;
-        self.check(card);
+        self.check(card, Occasion::Context);
+    }
+
+    /// A module or a library has loaded, or a kernel was looked up. Any context may launch from now on.
+    pub fn code_was_loaded(&self) {
+        self.has_code.store(true, Relaxed);
+        self.states
+            .all()
+            .for_each(|it| lock(it).watch.code_was_loaded());
     }
 
     /// `call` loads a module or the like, and gives a number that stands for it.
@@ -191,16 +209,17 @@ impl Overhead {
         let then = card.account.held().saturating_add(bytes);
         let is_due = self.state(card).schedule.is_due_before_growth(bytes, then);
         if bytes > 0 && card.account.is_near(ceilings, bytes, CONTEXT_BOUND) {
-            self.check_every_member(card, ceilings);
+            let spare = card.account.room(ceilings, None).bytes.checked_sub(bytes);
+            self.check(card, Occasion::Request { spare });
         } else if is_due {
-            self.check(card);
+            self.check(card, Occasion::Routine);
         }
     }
 
-    /// Checks this process, and looks at what idle members have grown by.
+    /// The program is to be told what is free, which idle members' growth has a say in too.
     pub fn check_every_member(&self, card: &'static Card, ceilings: &Ceilings) {
-        self.check(card);
-        card.account.survey(ceilings, || listed(card));
+        let room = card.account.room(ceilings, None).bytes;
+        self.check(card, Occasion::Query { room });
     }
 
     /// Code that has loaded since the last request was part of the peak.
@@ -210,7 +229,7 @@ impl Overhead {
             let (card, is_due) = (state.card, state.schedule.is_due_before_free());
             drop(state);
             if is_due {
-                self.check_every_member(card, &Ceilings::NONE);
+                self.check(card, Occasion::Routine);
             }
         }
     }
@@ -219,94 +238,88 @@ impl Overhead {
     pub fn check_all(&self) {
         for state in self.states.all() {
             let card = lock(state).card;
-            self.check_every_member(card, &Ceilings::NONE);
+            self.check(card, FRESH);
         }
     }
 
     /// A charge that is too high must not be the cause of a refusal.
     pub fn before_refusal(&self, card: &'static Card) {
-        let state = self.state(card);
-        let (charged, is_unconfirmed) = (state.charge.bytes(), state.is_unconfirmed);
-        drop(state);
-        if charged > 0 {
-            self.check_early(card, is_unconfirmed);
+        let mut state = self.state(card);
+        let is_unconfirmed = state.is_unconfirmed;
+        if state.charge.bytes() > 0 && (is_unconfirmed || state.schedule.may_check_early()) {
+            drop(state);
+            self.check(
+                card,
+                if is_unconfirmed {
+                    Occasion::Context
+                } else {
+                    FRESH
+                },
+            );
         }
     }
 
     /// Checks if the schedule allows, or regardless if it `must`.
     pub fn check_early(&self, card: &'static Card, must: bool) {
         if must || self.state(card).schedule.may_check_early() {
-            self.check(card);
+            self.check(card, Occasion::Routine);
         }
     }
 
-    /// Brings the charge into line with the best figure to be had.
-    fn check(&self, card: &'static Card) {
-        let reading = match self.method(card) {
-            None | Some(OverheadMethod::Fixed) => None,
-            Some(_) => Some(self.read(card)),
-        };
-        let mut state = self.state(card);
-        let has_figure = reading.as_ref().is_some_and(|it| it.by_figure.is_some());
-        let bytes = match reading {
-            Some(reading) if reading.is_sound => state.learn_from(&reading),
-            Some(_) => state.estimate(),
-            None => {
-                state.is_unconfirmed = false;
-                state.estimate()
+    /// Brings this process's charge, and what is counted for idle members, into line with the card.
+    fn check(&self, card: &'static Card, occasion: Occasion) {
+        let Some((look, reason)) = self.reason_to_list(card, occasion) else {
+            if !self.state(card).has_own_figure() {
+                self.check_own(card, None);
             }
+            return;
         };
-        let Some(bytes) = bytes else { return };
-        state.charge.follow(bytes);
-        // With no blocks and no cost, a missing figure says nothing of whether there can be one.
-        let lacks_figure = !has_figure && card.account.by_kind().blocks() + bytes > 0;
-        if let Some(method) = state.method()
-            && (method != OverheadMethod::Measured || lacks_figure)
-        {
-            card.account.entries().for_each(|it| method.note_on(it));
-        }
+        // One list serves both. Each notes how its members stand before it is read, and this
+        // process's charge is put right before the survey looks for a peak.
+        let (list, mut is_own_settled) = (LazyList::new(), None);
+        let are_others_settled = card.account.survey(|| {
+            is_own_settled = Some(self.check_own(card, Some(&list)));
+            list.get_or_init(|| listed(card)).clone()
+        });
+        let found = Findings {
+            is_own_settled: is_own_settled.unwrap_or_else(|| self.check_own(card, Some(&list))),
+            are_others_settled,
+            was_listed: list.get().is_some(),
+            books: books(card),
+        };
+        let watch = &mut self.state(card).watch;
+        watch.was_read((look, occasion, reason), found, now_us());
     }
 
-    /// The state's lock is never held while NVML is asked.
-    fn read(&self, card: &'static Card) -> Reading {
-        let moment = self.probe.quiet_moment(card);
-        let is_still = || moment.is_some() && self.probe.quiet_moment(card) == moment;
-        let (list, kinds) = (listed(card), card.account.by_kind());
-        let (blocks, charged) = (kinds.blocks(), kinds.of(Kind::Overhead));
-        if let Some(list) = list.as_ref().filter(|_| is_still()) {
-            self.state(card).entry.observe(list, blocks);
+    fn reason_to_list(&self, card: &'static Card, occasion: Occasion) -> Option<(Look, Reason)> {
+        if !self.state(card).is_list_of_use(occasion) {
+            return None;
         }
-        let figure_in = |list: Option<&_>| self.state(card).entry.figure(list?);
-        let figure = figure_in(list.as_ref());
-        let by_figure = figure.map(|figure| figure.saturating_sub(blocks));
-        let is_a_rise = by_figure.is_some_and(|bytes| bytes > charged);
-        if is_a_rise {
-            card.entry.ledger.members().sweep_if_due();
-        }
-        let mut unexplained = None;
-        if figure.is_none() || is_a_rise {
-            unexplained = self
-                .probe
-                .unexplained(card)
-                .and_then(|it| it.try_into().ok());
-            let has_spilled = Peaks(card.entry).spilled() > 0;
-            self.state(card).has_overflowed |= unexplained.is_none() || has_spilled;
-        }
-        // An entry that holds more than the card has to explain is some other member's.
-        let both = by_figure.zip(unexplained);
-        let is_possible = both.is_none_or(|(ours, all): (u64, u64)| ours <= all + TOLERANCE);
-        // Another thread can make a pool shrink just before NVML is read, and grow back just after,
-        // with no trace in our record. So a figure that would change the charge is read again.
-        let is_confirmed = || {
-            by_figure.is_none_or(|bytes| bytes == charged)
-                || (figure_in(listed(card).as_ref()) == figure && is_still())
+        let ask = || {
+            let look = self.probe.look(card);
+            Some((look, self.state(card).reason_to_list(&look, occasion)?))
         };
-        Reading {
-            is_sound: is_possible && is_still() && is_confirmed(),
-            list,
-            by_figure,
-            unexplained,
+        ask()?;
+        // A pool that has shrunk, or a member that has died, may be all there is to explain.
+        self.probe.quiet_moment(card);
+        card.account.sweep_if_due();
+        ask()
+    }
+
+    /// False if this process did not stand still for it.
+    fn check_own(&self, card: &'static Card, list: Option<&LazyList>) -> bool {
+        let is_automatic = self.state(card).is_automatic();
+        let take = || Reading::take(&self.probe, card, self.cell(card), list);
+        let reading = is_automatic.then(take).flatten();
+        let sound = reading.as_ref().filter(|it| it.is_possible());
+        let mut state = self.state(card);
+        match sound {
+            Some(reading) => state.learn_from(reading, list.and_then(LazyList::get)),
+            None => state.is_unconfirmed &= is_automatic,
         }
+        let by_figure = sound.and_then(|it| it.by_figure);
+        state.update_charge(by_figure, self.has_code.load(Relaxed));
+        reading.is_some() || !is_automatic
     }
 }
 

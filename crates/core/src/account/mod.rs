@@ -138,26 +138,39 @@ impl<'a> Account<'a> {
 
     /// Whether `bytes` might not fit, if each member held `each` more than it has on record.
     pub fn is_near(&self, ceilings: &Ceilings, bytes: u64, each: u64) -> bool {
-        let binding = self.levels.rungs.iter().filter(|it| it.binds(ceilings));
-        let members = binding.map(|it| it.entry.ledger.store.slots_used()).max();
-        let needed = bytes.saturating_add(each * members.unwrap_or(1) as u64);
-        if self.levels.has_reserves(ceilings) {
-            return self.room(ceilings, None).bytes < needed;
-        }
-        let totals = self.shares.iter().map(Share::cached_total);
-        self.levels.room_by_totals(ceilings, self.held(), totals) < needed
+        let room = if self.levels.has_reserves(ceilings) {
+            self.room(ceilings, None).bytes
+        } else {
+            let totals = self.shares.iter().map(Share::cached_total);
+            self.levels.room_by_totals(ceilings, self.held(), totals)
+        };
+        let is_near_with = |count: fn(&Rung) -> usize| {
+            let binding = self.levels.rungs.iter().filter(|it| it.binds(ceilings));
+            room < bytes.saturating_add(each * binding.map(count).max().unwrap_or(1) as u64)
+        };
+        // The first count is quick, and takes in the slots of those that have left.
+        is_near_with(|it| it.entry.ledger.store.slots_used())
+            && is_near_with(|it| it.entry.ledger.members().iter().count())
     }
 
-    /// Finds out what the driver has taken for idle members, and counts that from now on.
-    pub fn survey(&self, ceilings: &Ceilings, list: impl FnOnce() -> Option<Processes>) {
-        let binds = |it: &&Rung| it.link.is_root() && it.binds(ceilings);
-        let roots = self.levels.rungs.iter().filter(binds).map(|it| it.entry);
-        let entries = roots.chain([self.outermost_group()]);
+    /// What the last survey found for the members of one of this account's ledgers.
+    pub fn unseen_in(&self, card: CardEntry) -> u64 {
+        let (unseen, members) = (self.unseen(), card.ledger.members());
+        members.sum(|it| unseen.of(it, card.id.index()))
+    }
+
+    /// Finds out what the driver has taken for idle members, and counts that from now on. False if
+    /// one was in a call, and could not be compared.
+    pub fn survey(&self, list: impl FnOnce() -> Option<Processes>) -> bool {
+        let roots = self.levels.rungs.iter().filter(|it| it.link.is_root());
+        let entries = roots.map(|it| it.entry).chain([self.outermost_group()]);
         let found = Unseen::survey(entries, self.own[0].listed_pid(os::pid_namespace()), list);
         if !found.is_empty() {
             self.entries().for_each(|it| Peaks(it).look(&found, None));
         }
+        let is_whole = found.is_whole();
         *self.unseen() = found;
+        is_whole
     }
 
     pub fn note_context(&self) {

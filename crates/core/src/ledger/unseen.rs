@@ -10,12 +10,20 @@ use crate::os;
 use crate::overhead::Processes;
 use crate::units::Kind;
 
+struct Growth {
+    bytes: u64,
+    /// The overhead that the member had on record. One that has another by now has read its own
+    /// figure, and charged these bytes itself.
+    beyond: u64,
+}
+
 #[derive(Default)]
 pub struct Unseen {
     namespace: u64,
-    /// By the member's PID in NVML and what it held. A member that holds something else by now has
-    /// made a call, in which it charged these bytes itself.
-    bytes: BTreeMap<(u32, u64), u64>,
+    /// By the member's PID in NVML.
+    growth: BTreeMap<u32, Growth>,
+    /// Some member was in a call, and could not be compared.
+    is_partial: bool,
 }
 
 impl Unseen {
@@ -27,31 +35,40 @@ impl Unseen {
         list: impl FnOnce() -> Option<Processes>,
     ) -> Self {
         let namespace = os::pid_namespace();
-        let settled = |(member, card): (Member<'a>, CardId)| {
+        let listed = |(member, card): (Member<'a>, CardId)| {
             let pid = member.listed_pid(namespace).filter(|it| Some(*it) != own)?;
-            Some((member, card, pid, member.settled_version(card)?))
+            Some((member, card, pid, member.settled_version(card)))
         };
         let members =
             entries.flat_map(|it| it.ledger.members().iter().map(move |one| (one, it.id)));
-        let before: Vec<_> = members.filter_map(settled).collect();
-        if before.is_empty() {
-            return Self::default();
-        }
-        let listed = list().unwrap_or_default();
-        let growth = |(member, card, pid, version): (Member, CardId, u32, (u64, u64))| {
-            let kinds = member.by_kind(card);
-            let known = kinds.blocks().saturating_add(kinds.of(Kind::Overhead));
-            let bytes = listed.held_by(pid)?.saturating_sub(known);
-            // A member that has moved meanwhile cannot be compared.
-            let is_idle = bytes > 0 && member.settled_version(card) == Some(version);
-            is_idle.then_some(((pid, version.1), bytes))
+        let before: Vec<_> = members.filter_map(listed).collect();
+        let is_any_settled = before.iter().any(|(.., version)| version.is_some());
+        let list = is_any_settled.then(list).flatten().unwrap_or_default();
+        let mut found = Self {
+            namespace,
+            ..Self::default()
         };
-        let bytes = before.into_iter().filter_map(growth).collect();
-        Self { namespace, bytes }
+        for (member, card, pid, version) in before {
+            let kinds = member.by_kind(card);
+            let overhead = kinds.of(Kind::Overhead);
+            let known = kinds.blocks().saturating_add(overhead);
+            if version.is_none() || member.settled_version(card) != version {
+                found.is_partial = true;
+            } else if let Some(held) = list.held_by(pid).filter(|held| *held > known) {
+                let (bytes, beyond) = (held - known, overhead);
+                found.growth.insert(pid, Growth { bytes, beyond });
+            }
+        }
+        found
+    }
+
+    /// Whether every member stood still for it.
+    pub fn is_whole(&self) -> bool {
+        !self.is_partial
     }
 
     pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
+        self.growth.is_empty()
     }
 
     pub(crate) fn of(&self, member: Member, column: usize) -> u64 {
@@ -59,8 +76,12 @@ impl Unseen {
         if self.is_empty() {
             return 0;
         }
-        let held = member.holding(column).held.get();
-        let key = member.listed_pid(self.namespace).map(|pid| (pid, held));
-        key.and_then(|it| self.bytes.get(&it).copied()).unwrap_or(0)
+        let uncharged = || {
+            let growth = self.growth.get(&member.listed_pid(self.namespace)?)?;
+            let mut cards = member.ledger.cards().all().into_iter();
+            let card = cards.find(|it| it.id.index() == column)?;
+            (member.by_kind(card.id).of(Kind::Overhead) == growth.beyond).then_some(growth.bytes)
+        };
+        uncharged().unwrap_or(0)
     }
 }

@@ -1,12 +1,15 @@
 //! The overhead estimate: from readings of the card to a charge. It needs no driver or ledger.
 
 mod own_entry;
+mod ration;
 mod schedule;
+mod watch;
 
 use std::collections::BTreeMap;
 
 pub use own_entry::{OwnEntry, Processes};
 pub use schedule::Schedule;
+pub use watch::{Books, Findings, Look, Occasion, Reason, Watch};
 
 use crate::units::{GIB, MIB};
 
@@ -14,6 +17,9 @@ use crate::units::{GIB, MIB};
 pub const PLAUSIBLE: u64 = 512 * MIB;
 /// The most that a context is taken to cost, and that the driver is expected to take unasked.
 pub const CONTEXT_BOUND: u64 = GIB;
+/// Charged to each context for what its launches take, where NVML has no figure for the process.
+/// It is assumed, and errs on the high side.
+pub const LAUNCH_ALLOWANCE: u64 = 320 * MIB;
 
 /// What a new context cost, where NVML has no figure for the process.
 ///

@@ -31,6 +31,11 @@ impl Processes {
         self.0.contains_key(&pid)
     }
 
+    /// Whether there are processes, and no figure for any of them.
+    pub fn is_sizeless(&self) -> bool {
+        !self.0.is_empty() && self.0.values().all(Option::is_none)
+    }
+
     /// Whether a process of `earlier` has gone since.
     pub fn has_lost_any_of(&self, earlier: &Self) -> bool {
         earlier.0.keys().any(|pid| !self.has(*pid))
@@ -46,6 +51,8 @@ pub struct OwnEntry {
     pid: Option<u32>,
     /// Whether that is the PID which we know ourselves by.
     is_own_pid: bool,
+    /// The last entry that changed exactly as our blocks did.
+    follower: Option<u32>,
     /// Our blocks and the list, at the last quiet moment.
     last: Option<(u64, Processes)>,
 }
@@ -53,6 +60,11 @@ pub struct OwnEntry {
 impl OwnEntry {
     pub fn is_known(&self) -> bool {
         self.pid.is_some()
+    }
+
+    /// Whether more readings could not make us surer of it.
+    pub fn is_certain(&self) -> bool {
+        self.is_own_pid || (self.is_known() && self.pid == self.follower)
     }
 
     /// The PID that we are listed under, and whether it is the one that we know ourselves by.
@@ -93,6 +105,7 @@ impl OwnEntry {
             ) {
                 self.pid = Some(*only);
             }
+            self.follower = self.pid.filter(follows).or(self.follower);
         }
         self.pid.take_if(|pid| {
             now.held_by(*pid)

@@ -1,6 +1,7 @@
-//! When to ask NVML what the process holds, far from the ceiling. It can take a millisecond, so it
-//! is rationed.
+//! When to look at the card, far from the ceiling. A look costs a call into the driver, so requests
+//! that change little go without.
 
+use super::ration::Ration;
 use crate::os::now_us;
 use crate::units::MIB;
 
@@ -19,15 +20,15 @@ pub struct Schedule {
     checked_at: u64,
     /// Whether the process has grown since it last gave anything back.
     has_grown: bool,
-    early: Ration,
-    before_frees: Ration,
+    early: Ration<EARLY_BURST, EARLY_INTERVAL_US>,
+    before_frees: Ration<EARLY_BURST, EARLY_INTERVAL_US>,
 }
 
 impl Schedule {
     /// Whether to check before growing by `bytes`, to hold `then`.
     pub fn is_due_before_growth(&mut self, bytes: u64, then: u64) -> bool {
         let (now, is_a_climb) = (now_us(), then >= self.checked_at + LARGE);
-        let is_due = now >= self.next_us || is_a_climb || (bytes >= LARGE && self.early.take());
+        let is_due = now >= self.next_us || is_a_climb || (bytes >= LARGE && self.early.take(now));
         if is_due {
             (self.next_us, self.checked_at) = (now + PERIOD_US, then);
         }
@@ -37,26 +38,11 @@ impl Schedule {
 
     /// Whether to check before giving memory back. Code that loaded meanwhile was part of the peak.
     pub fn is_due_before_free(&mut self) -> bool {
-        std::mem::take(&mut self.has_grown) && self.before_frees.take()
+        std::mem::take(&mut self.has_grown) && self.before_frees.take(now_us())
     }
 
     /// Whether a check may be made now, for a caller that would like fresh figures.
     pub fn may_check_early(&mut self) -> bool {
-        self.early.take()
-    }
-}
-
-/// Holds the time at which the checks so far will have been paid off.
-#[derive(Default)]
-struct Ration(u64);
-
-impl Ration {
-    fn take(&mut self) -> bool {
-        let now = now_us();
-        let is_allowed = self.0 < now + EARLY_BURST * EARLY_INTERVAL_US;
-        if is_allowed {
-            self.0 = self.0.max(now) + EARLY_INTERVAL_US;
-        }
-        is_allowed
+        self.early.take(now_us())
     }
 }

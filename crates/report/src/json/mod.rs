@@ -20,7 +20,9 @@ pub use vramcap_core::history::records::*;
 use vramcap_core::history::{History, LimitHistory, Peaks, Phases, Refusals, Timeline};
 use vramcap_core::ledger::{CardEntry, Ledger};
 use vramcap_core::os::host_memory;
+use vramcap_core::overhead::LAUNCH_ALLOWANCE;
 use vramcap_core::store::StoreError;
+use vramcap_core::units::Human;
 
 pub const FORMAT_VERSION: u64 = 1;
 pub const SIMULATED: &str = "This run was on a simulated card, not a GPU. Kernels computed nothing, \
@@ -200,11 +202,12 @@ fn notes(devices: &[Device]) -> Vec<String> {
         .iter()
         .any(|device| device.overhead_methods.contains(&OverheadMethod::Measured))
     {
-        notes.push(
+        notes.push(format!(
             "NVML gave no per-process figure that could be trusted. Contexts and modules were \
-             measured as they loaded; what the driver took later went uncharged."
-                .into(),
-        );
+             measured as they loaded, and each context that had code was charged up to {} for its \
+             launches.",
+            Human(LAUNCH_ALLOWANCE)
+        ));
     }
     notes
 }

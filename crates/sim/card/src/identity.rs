@@ -1,5 +1,7 @@
 //! How cards are told apart, and which of them CUDA sees.
 
+use std::cmp::Reverse;
+
 use crate::Settings;
 
 /// A card's PCI address.
@@ -32,19 +34,23 @@ impl Settings {
     }
 
     /// The cards that a value of `CUDA_VISIBLE_DEVICES` names, up to its first invalid entry.
-    pub fn visible_cards(&self, list: Option<&str>) -> Vec<usize> {
-        let all = 0..self.cards.len();
+    /// Unless they go `by_bus`, CUDA numbers the fastest first, which is taken to be the newest.
+    pub fn visible_cards(&self, list: Option<&str>, by_bus: bool) -> Vec<usize> {
+        let mut all: Vec<usize> = (0..self.cards.len()).collect();
+        if !by_bus {
+            all.sort_by_key(|&card| Reverse(self.cards[card].compute_capability));
+        }
         let Some(list) = list else {
-            return all.collect();
+            return all;
         };
         let mut visible = Vec::new();
         for entry in list.split(',').map(str::trim) {
-            let named = |&card: &usize| {
-                entry.parse() == Ok(card)
+            let named = |&(number, &card): &(usize, &usize)| {
+                entry.parse() == Ok(number)
                     || (entry.starts_with("GPU-") && self.uuid_text(card).starts_with(entry))
             };
-            match all.clone().filter(named).collect::<Vec<_>>()[..] {
-                [card] if !visible.contains(&card) => visible.push(card),
+            match all.iter().enumerate().filter(named).collect::<Vec<_>>()[..] {
+                [(_, card)] if !visible.contains(card) => visible.push(*card),
                 _ => break,
             }
         }

@@ -53,6 +53,8 @@ pub struct Settings {
     /// How much of the desktop's memory NVML does not see.
     pub nvml_misses: u64,
     pub published_times: bool,
+    /// NVML's calls about a device hang for as long as this file exists.
+    pub nvml_hangs_while: Option<PathBuf>,
     pub lazy_managed: bool,
     pub fabric_denied: bool,
     /// A pool can be asked for its location, type and size limit, which CUDA 13.0 cannot do.
@@ -90,9 +92,7 @@ impl Settings {
             serial: read("SERIAL", None, "up to 8 hexadecimal digits", |text| {
                 u32::from_str_radix(text, 16).ok().map(Some)
             })?,
-            dir: std::env::var_os("VRAMCAP_SIM_DIR")
-                .filter(|dir| !dir.is_empty())
-                .map(Into::into),
+            dir: path("DIR"),
             page: read("PAGE", 2 * MIB, "a power of two, 4KiB or more", |text| {
                 size(text).filter(|page| page.is_power_of_two() && *page >= 4096)
             })?,
@@ -141,6 +141,7 @@ impl Settings {
             published_times: read("TIMES", false, "none or published", |text| {
                 matches!(text, "none" | "published").then_some(text == "published")
             })?,
+            nvml_hangs_while: path("NVML_HANGS_WHILE"),
             lazy_managed: read("LAZY_MANAGED", false, "0 or 1", switch)?,
             fabric_denied: read("FABRIC", false, "unsupported or denied", |text| {
                 matches!(text, "unsupported" | "denied").then_some(text == "denied")
@@ -186,6 +187,11 @@ fn read<T>(
             .and_then(|text| parse(text.trim()))
             .ok_or_else(|| format!("invalid {name} {value:?}: expected {expected}")),
     }
+}
+
+fn path(name: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(format!("VRAMCAP_SIM_{name}"));
+    value.filter(|value| !value.is_empty()).map(Into::into)
 }
 
 fn switch(text: &str) -> Option<bool> {

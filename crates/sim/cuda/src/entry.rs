@@ -62,7 +62,8 @@ pub fn init(flags: u32) -> Result {
     let mut driver = lock()?;
     if driver.is_none() {
         let list = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let visible = cards.settings.visible_cards(list.as_deref());
+        let by_bus = std::env::var("CUDA_DEVICE_ORDER").is_ok_and(|it| it == "PCI_BUS_ID");
+        let visible = cards.settings.visible_cards(list.as_deref(), by_bus);
         if visible.is_empty() {
             return Err(Error::NoDevice);
         }

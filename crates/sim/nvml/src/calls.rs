@@ -1,5 +1,8 @@
 //! The system's and the devices' identities and memory figures.
 
+use std::path::Path;
+use std::time::Duration;
+
 use vramcap_sim_api::{Handle, Out, Text};
 use vramcap_sim_card::{Cards, bus_id, log_call};
 
@@ -56,7 +59,16 @@ pub fn card_of(device: Handle) -> Result<(&'static Cards, usize)> {
 pub fn enter(function: &str, device: Handle) {
     let found = card_of(device).ok();
     log_call(function, found.map(|(_, card)| card));
-    found.inspect(|(cards, _)| cards.take_time_of(function));
+    let Some((cards, _)) = found else { return };
+    cards.take_time_of(function);
+    while cards
+        .settings
+        .nvml_hangs_while
+        .as_deref()
+        .is_some_and(Path::exists)
+    {
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 fn set_text(out: Out<u8>, capacity: u32, text: &str) -> Result {
