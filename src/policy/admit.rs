@@ -164,31 +164,17 @@ impl Request {
 
     /// The most that could be claimed now.
     pub fn room(&self) -> u64 {
-        self.card
-            .account
-            .room(&self.ceilings, self.really_free())
-            .bytes
+        let (account, ceilings) = (&self.card.account, &self.ceilings);
+        let around = account.surroundings(ceilings);
+        let free = around.really_free(self.margin, || self.real_free());
+        account.room(ceilings, free).bytes
     }
 
-    fn really_free(&self) -> Option<u64> {
-        self.admission
-            .budgets
-            .within_reach(self.card, self.margin, || self.real_free())
-    }
-
-    /// With no margin and no reserve to keep, the driver can say for itself that it is full.
     fn if_really_free(&self, claim: Claim<'static>) -> Option<Claim<'static>> {
-        let may_be_short = || {
-            self.margin > 0
-                || self
-                    .admission
-                    .budgets
-                    .is_among_reserves(self.card, &self.ceilings)
-        };
-        if claim.bytes() == 0 || !may_be_short() {
-            return Some(claim);
+        match claim.bytes() {
+            0 => Some(claim),
+            _ => claim.if_the_card_has_it(&self.ceilings, self.margin, || self.real_free()),
         }
-        claim.if_it_fits_in(&self.ceilings, || self.really_free())
     }
 
     /// Whether use is more than `allowance` past what may be used, even with all that is idle gone.

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use tracing::{error, info, warn};
 use vramcap_core::account::Membership;
-use vramcap_core::group::OtherUsers;
 use vramcap_core::history::{History, LimitHistory};
 use vramcap_core::ledger::{Ceilings, InForce, Link, Role};
 use vramcap_core::overhead::PLAUSIBLE;
-use vramcap_core::settings::{Budget, Key, Limits, Settings, UserBudget, warnings};
+use vramcap_core::rule::Room;
+use vramcap_core::settings::{Budget, FromRun, Key, Limits, Settings, warnings};
 use vramcap_core::store::StoreError;
 use vramcap_core::units::{Human, ValueError};
 
@@ -27,7 +27,7 @@ struct Version {
 }
 
 pub struct Budgets {
-    pub other_users: OtherUsers,
+    from_run: &'static FromRun,
     member: &'static Membership,
     contexts: &'static Contexts,
     /// Stands in for a group's budget if that is damaged.
@@ -49,8 +49,7 @@ struct State {
 
 impl Budgets {
     pub fn new(
-        settings: &Settings,
-        policy: &UserBudget,
+        settings: &'static Settings,
         member: &'static Membership,
         contexts: &'static Contexts,
     ) -> Result<Self, StoreError> {
@@ -60,7 +59,7 @@ impl Budgets {
             asked = asked.iter().map(|it| it.beyond(&founding)).collect();
         }
         Ok(Self {
-            other_users: OtherUsers::of(policy),
+            from_run: &settings.from_run,
             member,
             contexts,
             fallback: settings.founding_budget().clone(),
@@ -74,6 +73,9 @@ impl Budgets {
     }
 
     pub fn in_force(&self, card: &Card) -> Arc<InForce> {
+        if let Err(cause) = self.member.chain().follow_policy() {
+            warn!("keeping to the machine's policy as it was: {cause}");
+        }
         let state = lock(&self.state);
         let version = Version {
             real_total: card.real_total(),
@@ -103,23 +105,16 @@ impl Budgets {
         in_force
     }
 
-    /// Whether another group's reserve, or another user's, has a say in this process's requests.
-    pub fn is_among_reserves(&self, card: &Card, ceilings: &Ceilings) -> bool {
-        self.other_users.have_reserves() || card.account.is_among_reserves(ceilings)
-    }
-
-    /// What `real_free` gives, less `margin` and what is kept for other users.
-    pub fn within_reach(
+    /// What the rule would grant within `ceilings`, leaving `margin` and all reserves really free.
+    pub fn room(
         &self,
         card: &Card,
-        margin: u64,
+        (ceilings, margin): (&Ceilings, u64),
         real_free: impl FnOnce() -> Option<u64>,
-    ) -> Option<u64> {
-        Some(
-            self.other_users
-                .leave(|| card.identity(), real_free)?
-                .saturating_sub(margin),
-        )
+    ) -> Room {
+        let around = card.account.surroundings(&self.in_force(card).ceilings());
+        card.account
+            .room(ceilings, around.really_free(margin, real_free))
     }
 
     /// The same as [`Self::totals`], for showing to the program. With headroom, WSL's driver must have
@@ -183,6 +178,10 @@ impl Budgets {
 
     pub fn card_is_used(&self, card: &Card) {
         card.account.note_context();
+        self.warn(warnings::on_leaving_its_cards(
+            self.from_run,
+            &card.identity(),
+        ));
         self.warn(warnings::on_card(
             &self.all(),
             &self.own(card),

@@ -67,7 +67,7 @@ impl Process {
         unsettled::start_afresh();
         let cards = keep(Cards::new(member));
         let contexts = keep(Contexts::default());
-        let budgets = keep(Budgets::new(settings, &policy, member, contexts)?);
+        let budgets = keep(Budgets::new(settings, member, contexts)?);
         let attribution = keep(Attribution::new(member, name));
         let refusals = keep(Refusals::new(member, contexts, budgets, attribution));
         let admission = keep(Admission {

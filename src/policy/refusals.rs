@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use tracing::{debug, warn};
 use vramcap_core::account::{Membership, Recoveries};
 use vramcap_core::history::{Refusal, Work};
+use vramcap_core::ledger::ReallyFree;
 use vramcap_core::units::Kind;
 use vramcap_core::units::{Asked, Human};
 use vramcap_report::{BudgetHit, BudgetLevel, OTHER_USERS, Refuser};
@@ -166,9 +167,8 @@ impl Refusals {
     ) -> Refusal {
         card.account.sweep_if_due();
         let (in_force, real_free) = (self.budgets.in_force(card), self.contexts.real_free(card));
-        let within_reach = self
-            .budgets
-            .within_reach(card, in_force.own.headroom, || real_free);
+        let around = card.account.surroundings(&in_force.ceilings());
+        let within_reach = around.really_free(in_force.own.headroom, || real_free);
         Refusal {
             size: wanted.size.saturating_add(wanted.granted),
             granted: wanted.granted,
@@ -182,7 +182,7 @@ impl Refusals {
                 _ => false,
             },
             budget: (refuser == Refuser::Vramcap)
-                .then(|| self.budget_hit(card, wanted.size, real_free))
+                .then(|| self.budget_hit(card, wanted.size, within_reach))
                 .flatten(),
             weighing: card.account.weigh(&in_force, wanted.granted, within_reach),
             refuser,
@@ -195,14 +195,19 @@ impl Refusals {
     }
 
     /// None where it is the card itself that has no room.
-    fn budget_hit(&self, card: &Card, size: u64, real_free: Option<u64>) -> Option<BudgetHit> {
+    fn budget_hit(&self, card: &Card, size: u64, free: Option<ReallyFree>) -> Option<BudgetHit> {
         let cost = card.round_to_pages(size.clamp(1, ABSURD));
-        let by_other_users = || {
-            let (free, used) = (real_free?, card.entry.held());
-            let left = self.budgets.within_reach(card, 0, || Some(free))?;
-            (left < cost && cost <= free).then(|| BudgetHit {
+        let by_other_roots = || {
+            let (free, used) = (free?, card.entry.held());
+            let left = free.bytes.saturating_sub(free.kept);
+            let whose = if free.is_kept_for_other_users {
+                OTHER_USERS
+            } else {
+                ""
+            };
+            (left < cost && cost <= free.bytes).then(|| BudgetHit {
                 level: BudgetLevel::Reserves,
-                name: OTHER_USERS.into(),
+                name: whose.into(),
                 limit: used.saturating_add(left),
                 used,
             })
@@ -210,7 +215,7 @@ impl Refusals {
         let ceilings = self.budgets.in_force(card).ceilings();
         card.account
             .budget_hit(&ceilings, cost)
-            .or_else(by_other_users)
+            .or_else(by_other_roots)
     }
 
     fn log(&self, card: &Card, refusal: &Refusal) {

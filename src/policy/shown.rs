@@ -111,7 +111,10 @@ impl View {
     fn changes_free(&self, card: &Card) -> bool {
         let in_force = self.budgets.in_force(card);
         self.changes_answers(&in_force.own)
-            || self.budgets.is_among_reserves(card, &in_force.ceilings())
+            || card
+                .account
+                .surroundings(&in_force.ceilings())
+                .have_reserves()
     }
 
     /// A verdict wants to know whether the program looked, and what it saw.
@@ -140,9 +143,7 @@ impl View {
         let margin = limits
             .headroom
             .max(if spill > 0 { DRIVER_MARGIN } else { 0 });
-        let room = card
-            .account
-            .room(&totals, self.budgets.within_reach(card, margin, real_free));
+        let room = self.budgets.room(card, (&totals, margin), real_free);
         let mut free = match room.reserved {
             0 => room.bytes,
             // Anything beyond its reserve would move with what other groups do.

@@ -23,22 +23,35 @@ impl Start {
         let (budgets, installed) = (|| self.budgets.all(), || self.cards.installed());
         self.budgets
             .warn(warnings::at_start(settings, budgets, installed));
-        for (link, sizes) in wanted_reserves(chain, settings) {
-            let cards = device::all().filter_map(|device| self.cards.of_device(device).ok()?);
-            let mut asks = Ask::each(link, sizes, &cards.map(Card::identity).collect::<Vec<_>>());
-            // A `run`, an earlier member or a `set` may have settled it.
-            asks.retain(|it| it.bytes > 0 && it.present(chain).is_none());
-            let real_free = |wanted: &Identity| {
-                let card = self.cards.all().find(|it| it.identity() == *wanted)?;
-                self.budgets
-                    .within_reach(card, 0, || card.lower_with_nvml(None))
-            };
-            if !asks.is_empty() {
-                Bid::new(chain, &self.budgets.of_links(), &asks)?
-                    .behind_the_queue()?
-                    .place(real_free)?;
-            }
+        let wanted = wanted_reserves(chain, settings);
+        if wanted.is_empty() {
+            return Ok(());
         }
+        let cards = device::all().filter_map(|device| self.cards.of_device(device).ok()?);
+        let mut cards: Vec<_> = cards.map(Card::identity).collect();
+        cards.retain(|it| settings.from_run.is_jobs_card(it));
+        let each = wanted
+            .into_iter()
+            .flat_map(|(link, sizes)| Ask::each(link, sizes, &cards));
+        // A `run`, an earlier member or a `set` may have settled it.
+        let asks: Vec<_> = each
+            .filter(|it| it.bytes > 0 && it.present(chain).is_none())
+            .collect();
+        if asks.is_empty() {
+            return Ok(());
+        }
+        let real_free = |wanted: &Identity| {
+            let card = self
+                .cards
+                .all()
+                .find(|it| it.identity().uuid == wanted.uuid);
+            Ok(card.and_then(|it| it.lower_with_nvml(None)))
+        };
+        Bid::new(chain, &self.budgets.of_links(), &asks)?
+            .behind_the_queue()?
+            .place(real_free)?;
+        self.budgets
+            .warn(warnings::on_notice(chain.machine().post_all()));
         Ok(())
     }
 }

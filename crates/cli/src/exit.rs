@@ -16,13 +16,13 @@ pub const NO_ROOM: u8 = 75;
 pub const OWN_FAILURE: u8 = 125;
 
 /// Says why, and gives the status that a shell would.
-pub fn could_not_start(program: &OsStr, error: &io::Error) -> ExitCode {
+pub fn could_not_start(program: &OsStr, error: &io::Error) -> u8 {
     say(format_args!("cannot run {program:?}: {error}"));
-    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+    if error.kind() == io::ErrorKind::NotFound {
         127
     } else {
         126
-    })
+    }
 }
 
 /// Ends as the command did. A signal is raised on ourselves, which returns only in PID 1.

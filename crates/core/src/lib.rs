@@ -18,6 +18,8 @@ pub mod settings;
 
 pub mod rule;
 
+pub mod standing;
+
 pub mod store;
 
 pub mod ledger;

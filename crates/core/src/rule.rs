@@ -83,6 +83,16 @@ pub fn room(levels: impl IntoIterator<Item = Level>) -> Room {
 /// The ids of a process's groups, outermost first, and then zeroes.
 pub type Path = [u64; MAX_DEPTH];
 
+/// How many groups there are along it.
+pub fn depth(path: Path) -> usize {
+    path.iter().take_while(|id| **id != 0).count()
+}
+
+/// The innermost group of a path.
+pub fn group_of(path: Path) -> u64 {
+    path[..depth(path)].last().copied().unwrap_or(0)
+}
+
 /// What a process, or all of a group, comes to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Load {

@@ -43,7 +43,9 @@ impl Host {
             card.host.claim_without_sweeping(needed, &bounds)
         });
         let claim = claim.ok_or_else(|| self.past_bound(card, needed))?;
-        let fitting = claim.if_it_fits_in(&bounds, || (needed > 0).then(host_memory::available));
+        let fitting = claim.if_it_fits_in(&bounds, || {
+            (needed > 0).then(|| host_memory::available().into())
+        });
         fitting.ok_or_else(|| Obstacle::HostIsFull {
             needed,
             available: host_memory::available(),

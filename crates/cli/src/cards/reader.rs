@@ -89,11 +89,6 @@ impl Reader {
         self.ask(Question::Free(uuids))
     }
 
-    /// What one card has free. This waits for the driver.
-    pub fn free_now(&self, uuid: &str) -> Option<u64> {
-        self.free(vec![uuid.into()]).wait().ok()?.pop()?
-    }
-
     /// Each process's PID and what it holds, which is `u64::MAX` where NVML does not know. That takes
     /// NVML milliseconds, under a lock that stalls every GPU.
     pub fn processes(&self, uuid: &str) -> Pending<Vec<(u32, u64)>> {

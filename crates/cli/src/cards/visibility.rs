@@ -1,6 +1,8 @@
 //! The variables that show a command only some of the cards.
 
-use super::Reader;
+use std::time::Duration;
+
+use super::{Pending, Reader};
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// The order in which `nvidia-smi` numbers the cards. CUDA's default puts the fastest first.
@@ -9,16 +11,31 @@ const BY_BUS: (&str, &str) = ("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
 /// The UUID that each number in `CUDA_VISIBLE_DEVICES` stands for, in the order of the bus.
 pub struct Numbering(Vec<String>);
 
+pub struct PendingNumbering {
+    uuids: Pending<Vec<String>>,
+    _reader: Reader,
+}
+
+impl PendingNumbering {
+    /// None if the answer has not come in this time.
+    pub fn within(&self, time: Duration) -> Option<Numbering> {
+        Some(Numbering(self.uuids.within(time)?.unwrap_or_default()))
+    }
+}
+
 impl Numbering {
     /// CUDA itself is asked, with no list in its way. NVML's index would be wrong where the two see
     /// different cards, as they can in a container.
-    pub fn read(reader: &Reader) -> Self {
+    pub fn ask(reader: &Reader) -> PendingNumbering {
         let (order, by_bus) = BY_BUS;
         let unfiltered = reader.with([
             (VISIBLE_DEVICES.into(), None),
             (order.into(), Some(by_bus.into())),
         ]);
-        Self(unfiltered.visible().wait().unwrap_or_default())
+        PendingNumbering {
+            uuids: unfiltered.visible(),
+            _reader: unfiltered,
+        }
     }
 
     /// Launchers such as DeepSpeed's take only numbers. A MIG instance has none, and nor has a card

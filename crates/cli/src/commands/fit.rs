@@ -102,7 +102,7 @@ impl Fit {
         let (answer, mut report) = match searched {
             Ok(found) => found,
             Err(Stop::CannotStart(error)) => {
-                return Ok(exit::could_not_start(&self.command[0], &error));
+                return Ok(exit::could_not_start(&self.command[0], &error).into());
             }
             Err(Stop::Signal(signal)) => return Ok(exit::end_as(Exit::Signal(signal))),
             Err(Stop::Error(error)) => return Err(error),

@@ -9,11 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use vramcap_core::group::ReserveError;
 use vramcap_core::os;
 use vramcap_core::settings::LogLevel;
 use vramcap_core::settings::warnings::{FAIL_IF_PEAK, STRICT};
 use vramcap_report::{Exit, Report};
 
+use crate::cards::Reader;
 use crate::exit::{self, NO_ROOM, OWN_FAILURE};
 use crate::flags::{SettingFlags, durations};
 use crate::job::{Hook, Job, Simulate};
@@ -22,8 +24,8 @@ use crate::process;
 use crate::queue::{QueueFlags, QueuedJob};
 use crate::reporting::gates::Gates;
 use crate::reporting::traces::{self, Tracing};
-use crate::run::{Life, Manner, Outcome, Wait};
-use crate::stderr::say;
+use crate::run::{CannotStart, End, Life, Manner, Wait};
+use crate::stderr::{self, say};
 use vramcap_report::verdict::{Verdict, may_have_given_up};
 
 const USUAL_GRACE: Duration = Duration::from_secs(30);
@@ -95,32 +97,18 @@ impl Run {
             trace: self.tracing.trace,
             cache: false,
         };
+        stderr::never_block();
         let job = Job::prepare(settings, &self.simulate, &self.command)?.with_hook(hook)?;
         let (reader, path) = (Arc::new(job.reader()), job.settings.report.as_deref());
-        let life = Life {
-            job: &job,
-            manner: self.manner(path.is_some()),
-            reader: reader.clone(),
-            queued: QueuedJob::new(&self.queue, &job, &reader, within)?,
-        };
+        let queued = QueuedJob::new(&self.queue, &job, &reader, within)?;
         // From the start, so that an earlier run's report never passes for this one's.
         let before = job.report(&self.command, None)?;
         write(&before, path)?;
-        let outcome = self.see_through(life)?;
+        job.follow_the_policy();
+        let ending = self.see_through(&job, reader.clone(), queued);
         drop(reader);
-        let exit = match outcome {
-            Outcome::NoRoom => return Ok(NO_ROOM.into()),
-            Outcome::CannotStart(error) => {
-                return Ok(exit::could_not_start(&self.command[0], &error));
-            }
-            Outcome::SteppedAside(exit) => {
-                let written = job
-                    .report(&self.command, Some(exit))
-                    .and_then(|it| write(&it, path));
-                written.unwrap_or_else(|error| say(format_args!("{error:#}")));
-                Exit::Code(NO_ROOM.into())
-            }
-            Outcome::Ended(exit, strays) => self
+        let exit = match ending {
+            Ok((End::Exited(exit), strays)) => self
                 .conclude(&job, &before, exit, &strays)
                 .unwrap_or_else(|error| {
                     say(format_args!("{error:#}"));
@@ -130,9 +118,50 @@ impl Run {
                         exit
                     }
                 }),
+            ending => self.conclude_unfinished(&job, ending.map(|it| it.0)),
         };
         drop(job);
+        stderr::flush();
         Ok(exit::end_as(exit))
+    }
+
+    /// For a job whose command has not run to its own end. Writes the report, and gives the exit.
+    fn conclude_unfinished(&self, job: &Job, ending: Result<End>) -> Exit {
+        let exit = match &ending {
+            Ok(End::Cancelled(signal)) => Exit::Signal(*signal),
+            Ok(_) => Exit::Code(NO_ROOM.into()),
+            Err(error) => Exit::Code(self.say_why_not(error).into()),
+        };
+        let reported = match ending {
+            Ok(End::SteppedAside(commands)) => commands,
+            _ => exit,
+        };
+        if let Some(path) = &job.settings.report {
+            let report = job.report(&self.command, Some(reported));
+            let written = report.and_then(|it| write(&it, Some(path)));
+            written.unwrap_or_else(|error| say(format_args!("{error:#}")));
+        }
+        exit
+    }
+
+    /// Gives the exit status.
+    fn say_why_not(&self, error: &anyhow::Error) -> u8 {
+        if let Some(CannotStart(cause)) = error.downcast_ref() {
+            return exit::could_not_start(&self.command[0], cause);
+        }
+        match error
+            .downcast_ref()
+            .filter(|it: &&ReserveError| it.is_for_lack_of_room())
+        {
+            Some(why) => {
+                say(why.as_refusal());
+                NO_ROOM
+            }
+            None => {
+                say(format_args!("{error:#}"));
+                OWN_FAILURE
+            }
+        }
     }
 
     fn manner(&self, has_report: bool) -> Manner {
@@ -144,13 +173,19 @@ impl Run {
             },
             grace: self.grace.unwrap_or(USUAL_GRACE),
             kills_orphans: self.kill_orphans,
-            may_restart: self.queue.preemptible && self.queue.waits(),
+            queues: self.queue.waits(),
+            queue_timeout: self.queue.queue_timeout,
         }
     }
 
     /// Runs the job, and keeps its report recent meanwhile, in case this process is killed.
-    fn see_through(&self, life: Life) -> Result<Outcome> {
-        let (job, path) = (life.job, life.job.settings.report.as_deref());
+    fn see_through(
+        &self,
+        job: &Job,
+        reader: Arc<Reader>,
+        queued: Option<QueuedJob>,
+    ) -> Result<(End, Vec<String>)> {
+        let path = job.settings.report.as_deref();
         if job.settings.log >= LogLevel::Warn {
             preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
         }
@@ -169,10 +204,12 @@ impl Run {
                     let _ = job.report(&self.command, None).map(|it| write(&it, path));
                 }
             };
-            life.see_through(command, || {
+            let on_start = || {
                 job.hand_over_on_request();
                 let _ = path.map(|_| thread::Builder::new().spawn_scoped(scope, keep_recent));
-            })
+            };
+            let manner = self.manner(path.is_some());
+            Life::new(job, manner, (reader, queued), command, on_start).see_through()
         })
     }
 

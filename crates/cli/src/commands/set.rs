@@ -4,10 +4,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use vramcap_core::group::{self, Ask, OtherUsers};
-use vramcap_core::ledger::{Chain, Ledger};
+use vramcap_core::group::{self, Ask, Entrant, Queue, Unread};
+use vramcap_core::ledger::{CardEntry, Chain, Ledger};
 use vramcap_core::settings::{Budget, Key, Origin, Settings, UserBudget};
-use vramcap_core::units::{Human, Identity, Label};
+use vramcap_core::units::{Human, Identity, Label, PerDevice};
 
 use crate::cards::Reader;
 use crate::exit::NO_ROOM;
@@ -79,7 +79,12 @@ impl Set {
         }
         monitor::open(&settings.state_dir, name)?;
         (settings.group, settings.from_run.nests) = (Some(name.into()), Vec::new());
-        let chain = group::enter(&settings, &UserBudget::load()?, &Label::default(), drop)?;
+        let chain = group::enter(
+            &settings,
+            &UserBudget::load()?,
+            (Entrant::Other, &Label::default()),
+            drop,
+        )?;
         if !self.change(&chain, &asked, &settings)? {
             return Ok(NO_ROOM.into());
         }
@@ -104,14 +109,26 @@ impl Set {
 
     /// False, after saying why, if the reserve cannot be had. Nothing is changed then.
     fn change(&self, chain: &Chain, asked: &Budget, settings: &Settings) -> Result<bool> {
-        let (sizes, mut asks, reader) = (&settings.reserve.0, Vec::new(), Reader::new([]));
-        if !self.reserve.given.is_empty() {
-            let cards = queue::visible(&reader, sizes)?;
-            asks = Ask::each(0, sizes, &cards);
-        }
-        let other_users = OtherUsers::of(&UserBudget::load()?);
-        let real_free =
-            |card: &Identity| other_users.leave(|| card.clone(), || reader.free_now(&card.uuid));
+        let (sizes, reader) = (&settings.reserve.0, Reader::new([]));
+        let (found, visible) = match self.reserve.given.is_empty() {
+            true => <_>::default(),
+            false => queue::identities(reader.cards().wait(), sizes)?,
+        };
+        let asks = Ask::each(0, sizes, &cards_to_set(chain, sizes, visible));
+        let real_free = |card: &Identity| {
+            if found
+                .iter()
+                .any(|it| it.uuid == card.uuid && it.others.is_none())
+            {
+                return Ok(None);
+            }
+            let answer = reader.free(vec![card.uuid.clone()]).wait();
+            answer
+                .ok()
+                .and_then(|mut it| it.pop()?)
+                .map(Some)
+                .ok_or(Unread)
+        };
         let cuts = match group::change(chain, asked, &asks, real_free) {
             Ok(cuts) => cuts,
             Err(why) => return queue::refused(why).map(|()| false),
@@ -124,8 +141,51 @@ impl Set {
                 cut.card.index
             ));
         }
+        chain.machine().leave();
+        if asks
+            .iter()
+            .any(|it| it.bytes > 0 && it.present(chain).is_none())
+        {
+            say(
+                "nothing is reserved: all of the group's jobs are waiting, and a waiter holds nothing",
+            );
+            return Ok(false);
+        }
         Ok(true)
     }
+}
+
+/// A reserve stays on the cards that it was made for, or that the group's jobs were given. Only a
+/// card that `sizes` names can be added to those.
+fn cards_to_set(chain: &Chain, sizes: &PerDevice, mut visible: Vec<Identity>) -> Vec<Identity> {
+    let Some(root) = chain.root().filter(|_| !visible.is_empty()) else {
+        return visible;
+    };
+    let known = root.ledger.cards().all();
+    let has_reserve = |card: &&CardEntry| {
+        let asks = Ask::each(0, &PerDevice::everywhere(0), [&card.identity()]);
+        asks.iter().any(|it| it.present(chain).is_some())
+    };
+    let mut jobs = Queue(&root.ledger).entries();
+    jobs.retain(|it| !it.is_waiting() && it.path.contains(&chain.own_group().id()));
+    let has_job = |card: &&CardEntry| jobs.iter().any(|it| it.wish(card.key()).is_some());
+    let mut own: Vec<Identity> = known
+        .iter()
+        .filter(has_reserve)
+        .map(CardEntry::identity)
+        .collect();
+    if own.is_empty() {
+        own = known
+            .iter()
+            .filter(has_job)
+            .map(CardEntry::identity)
+            .collect();
+    }
+    let is_named = |card: &Identity| sizes.selectors().any(|it| it.matches(card));
+    visible.retain(|card| {
+        own.is_empty() || (is_named(card) && !own.iter().any(|it| it.uuid == card.uuid))
+    });
+    [own, visible].concat()
 }
 
 /// Only a warning: a member may yet come to use the device.

@@ -14,7 +14,7 @@ use crate::monitor::versions::other_versions;
 use crate::monitor::{self, Whereabouts, table};
 use crate::stderr::say;
 
-/// Show the living groups: their members, use, peak and limit
+/// Show the living groups, what each user holds, and the queue
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -49,19 +49,18 @@ impl Status {
         let (all_read, mut out) = (listing.unreadable.is_empty(), io::stdout().lock());
         if self.json {
             writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?;
-        } else if !listing.groups.is_empty() {
-            let tables = listing
+        } else {
+            let groups = listing
                 .groups
                 .iter()
                 .map(|it| as_table(it, reader.all_users));
-            let queues = listing
-                .users
-                .iter()
-                .map(|it| table::queue(it, reader.all_users).join("\n"));
-            let tables = tables.chain(queues.filter(|it| only.is_none() && !it.is_empty()));
-            writeln!(out, "{}", tables.collect::<Vec<_>>().join("\n\n"))?;
-        } else if all_read {
-            writeln!(out, "{}", reader.nothing_found())?;
+            let nothing = (listing.groups.is_empty() && all_read).then(|| reader.nothing_found());
+            let machine = table::machine(&listing, reader.all_users).into_iter();
+            let machine = machine.filter(|_| only.is_none()).map(|it| it.join("\n"));
+            let parts: Vec<String> = groups.chain(nothing).chain(machine).collect();
+            if !parts.is_empty() {
+                writeln!(out, "{}", parts.join("\n\n"))?;
+            }
         }
         Ok(ExitCode::from(if all_read { 0 } else { OWN_FAILURE }))
     }

@@ -139,11 +139,7 @@ impl Findings {
     fn read_policy(&mut self) -> UserBudget {
         let policy = UserBudget::load().map_err(|error| self.problems.push(error.to_string()));
         let policy = policy.unwrap_or_default();
-        for name in policy
-            .named
-            .iter()
-            .filter(|name| os::find_user(name).is_none())
-        {
+        for (name, _) in policy.named.iter().filter(|it| it.1.is_none()) {
             self.problems.push(format!(
                 "{SYSTEM_FILE} has a table for user {name:?}, and there is no such user"
             ));
@@ -151,7 +147,7 @@ impl Findings {
         self.problems.dedup();
         self.policy = Some(PolicyFinding {
             user: policy.user.clone(),
-            settings: policy.spelled(),
+            settings: policy.spelled(os::outer_user_id()),
         })
         .filter(|it| !it.settings.is_empty());
         policy
@@ -173,6 +169,19 @@ impl Findings {
         });
         let describe = |card| Device::of(card, survey.wsl, settings, policy);
         self.devices = survey.cards.into_iter().map(describe).collect();
+        for Device { card, .. } in &self.devices {
+            let identity = card.identity();
+            let sum = policy
+                .reserves(&identity)
+                .map(|it| it.1)
+                .fold(0, u64::saturating_add);
+            if sum > card.total {
+                let (sum, total, index) = (Human(sum), Human(card.total), card.index);
+                self.problems.push(format!(
+                    "The users' reserves in {SYSTEM_FILE} add up to {sum}, and GPU {index} has only {total}"
+                ));
+            }
+        }
         for (ordinal, device) in self.devices.iter_mut().enumerate() {
             match experiments.under(&[], &["context", &ordinal.to_string()])? {
                 (Ok(()), report) => device.per_process_figure = Some(has_own_figure(&report)),

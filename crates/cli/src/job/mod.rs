@@ -9,12 +9,15 @@ use std::fs::{self, OpenOptions};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use vramcap_core::group::Entrant;
 use vramcap_core::history::History;
 use vramcap_core::ledger::{Chain, Ledger, Role};
 use vramcap_core::settings::{LogLevel, RUN_VARIABLE, Settings, UserBudget, default_state_dir};
-use vramcap_core::store::{Handover, ROOT, StateDir};
+use vramcap_core::store::{Handover, ROOT, StateDir, tidy_notices};
 use vramcap_core::units::Label;
 use vramcap_core::{group, os};
 use vramcap_report::{Exit, Report, SIMULATED};
@@ -28,6 +31,9 @@ use crate::process::spawn_thread;
 use crate::reporting::inbox::Inbox;
 use crate::reporting::{neighbours, traces};
 use crate::stderr::say;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const POLICY_PAUSE: Duration = Duration::from_millis(1100);
 
 /// Keeps the group alive, so that its ledger can be read however the command ends.
 pub struct Job {
@@ -54,6 +60,7 @@ impl Job {
         simulate: &Simulate,
         words: &[OsString],
     ) -> Result<Self> {
+        settings.from_run.run = os::unique_number();
         check_outputs(&settings)?;
         let (policy, library) = (UserBudget::load()?, libraries::preload(Wish::Reachable)?);
         let nest = nesting::settle(&mut settings)?;
@@ -72,7 +79,8 @@ impl Job {
             settings.from_run.private_root = Some(card_folder.clone());
         }
         let warn = |warning| _ = (settings.log >= LogLevel::Warn).then(|| say(warning));
-        let chain = group::enter(&settings, &policy, &label(&settings, words), warn)?;
+        let who = (Entrant::Run, &label(&settings, words));
+        let chain = group::enter(&settings, &policy, who, warn)?;
         let own = chain
             .links
             .iter()
@@ -136,12 +144,35 @@ impl Job {
             return;
         };
         let answer_all = move || {
-            while let (Ok(caller), Some(chain)) = (handover.next_caller(), chain.upgrade()) {
-                // A caller that is turned away says so itself.
-                let _ = group::hand_over(&handover, caller, &chain);
+            while let (caller, Some(chain)) = (handover.next_caller(), chain.upgrade()) {
+                match caller {
+                    // A caller that is turned away says so itself.
+                    Ok(caller) => _ = group::hand_over(&handover, caller, &chain),
+                    // As when descriptors have run out. The caller is still waiting.
+                    Err(_) => sleep(RETRY_PAUSE),
+                }
             }
         };
         spawn_thread(answer_all);
+    }
+
+    /// From now on, passes edits of the machine's policy on to the job. Looking a user up can take
+    /// any time, so that has a thread of its own.
+    pub fn follow_the_policy(&self) {
+        let (chain, is_aloud) = (
+            Arc::downgrade(&self.chain),
+            self.settings.log >= LogLevel::Warn,
+        );
+        spawn_thread(move || {
+            while let Some(followed) = chain.upgrade().map(|it| it.follow_policy()) {
+                if let (Err(cause), true) = (followed, is_aloud) {
+                    say(format_args!(
+                        "keeping to the machine's policy as it was: {cause}"
+                    ));
+                }
+                sleep(POLICY_PAUSE);
+            }
+        });
     }
 
     /// What the tree has done so far, as the doing of the command `words`.
@@ -242,6 +273,7 @@ impl Drop for Leftovers {
     fn drop(&mut self) {
         StateDir::new(&self.state_dir).tidy();
         Inbox::tidy(&self.state_dir);
+        tidy_notices();
         // Opening a root removes it if nobody is in it any more.
         let has_ended = |folder| matches!(StateDir::new(folder).open(ROOT), Ok(None));
         let default = default_state_dir(os::outer_user_id());

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use vramcap_core::group::{Queue, StepAside};
+use vramcap_core::group::{Queue, Scene, StepAside};
 use vramcap_core::ledger::Ledger;
 use vramcap_core::settings::{Key, Settings, UserBudget};
 use vramcap_core::store::{ROOT, StateDir, users_with_default_state};
@@ -14,6 +14,7 @@ use vramcap_core::units::{abridged, check_group_name, printable};
 use vramcap_core::{group, os};
 
 use super::health::{Checkup, Rule};
+use super::machine::{self, InLine, Share};
 use super::snapshot::Waiting;
 use super::users;
 
@@ -25,7 +26,10 @@ pub struct Listing {
     format_version: u64,
     pub groups: Vec<Checkup>,
     pub unreadable: Vec<Unreadable>,
+    /// Whoever looks comes first, unless that is root looking at everybody.
     pub users: Vec<User>,
+    /// Every user's waiting jobs, in order.
+    pub line: Vec<InLine>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,13 +40,14 @@ pub struct Unreadable {
     pub error: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct User {
     pub name: String,
     /// What the machine's policy gives them.
     pub settings: BTreeMap<String, String>,
     /// What all of their processes hold, in a group or not, by the device's UUID.
     pub used: BTreeMap<String, u64>,
+    pub devices: Vec<Share>,
     /// In order.
     pub queue: Vec<Waiting>,
     /// The latest jobs that did, oldest first.
@@ -109,6 +114,7 @@ impl Reader {
         } else {
             self.own(only)?
         };
+        self.add_the_machine(&mut listing);
         if only.is_some() {
             listing.groups.iter_mut().for_each(Checkup::expect_a_worker);
         }
@@ -128,13 +134,73 @@ impl Reader {
         }
     }
 
+    fn own_root(&self, policy: &UserBudget) -> Option<Ledger> {
+        let root = StateDir::new(&group::root_dir(&self.settings, policy)).open(ROOT);
+        root.ok().flatten().map(Ledger::from)
+    }
+
+    /// Adds what the notices say, which has no names but the users'.
+    fn add_the_machine(&self, listing: &mut Listing) {
+        let policy = UserBudget::load().unwrap_or_default();
+        let root = self.own_root(&policy);
+        let mut scene = Scene::from_outside(root.as_ref(), &policy);
+        // Somebody else's simulated cards are no part of this machine.
+        let mut known: Vec<String> = root
+            .iter()
+            .flat_map(|it| it.cards().all())
+            .map(|it| it.identity().uuid)
+            .collect();
+        known.extend(
+            listing
+                .groups
+                .iter()
+                .flat_map(|it| &it.group.devices)
+                .map(|it| it.uuid.clone()),
+        );
+        scene.keep(|_, card| {
+            known.contains(&card.uuid) || !vramcap_sim_card::is_of_another_machine(&card.uuid)
+        });
+        for (number, devices) in machine::shares(&scene) {
+            let name = os::user_name(if number == os::outer_user_id() {
+                os::user_id()
+            } else {
+                number
+            });
+            let index = listing
+                .users
+                .iter()
+                .position(|it| it.name == name)
+                .unwrap_or_else(|| {
+                    let settings = policy.spelled(number);
+                    listing.users.push(User {
+                        name,
+                        settings,
+                        ..User::default()
+                    });
+                    listing.users.len() - 1
+                });
+            let user = &mut listing.users[index];
+            user.used = devices
+                .iter()
+                .map(|it| (it.uuid.clone(), it.used))
+                .collect();
+            user.devices = devices;
+        }
+        listing.line = machine::line(&scene, |user, id| {
+            let own = listing
+                .users
+                .iter()
+                .filter(|it| it.name == user || !self.all_users);
+            own.flat_map(|it| &it.queue).find(|it| it.id == id).cloned()
+        });
+    }
+
     fn own(&self, only: Option<&str>) -> Result<Listing> {
         let (user, policy) = (
             os::user_name(os::user_id()),
             UserBudget::load().unwrap_or_default(),
         );
-        let root = StateDir::new(&group::root_dir(&self.settings, &policy)).open(ROOT);
-        let root = root.ok().flatten().map(Ledger::from);
+        let root = self.own_root(&policy);
         let waiters = root
             .iter()
             .flat_map(|it| Queue(it).waiters())
@@ -146,14 +212,15 @@ impl Reader {
                 .zip(1..)
                 .filter(|(it, _)| it.group == ledger.id());
             let waiting = own.map(|(it, position)| Waiting {
+                id: machine::id_of(&it.entry),
                 pid: it.pid,
                 label: it.label.clone(),
-                reserve: it.reserve,
+                reserve: it.entry.bytes(),
                 position,
                 group: found.group.name.clone(),
-                priority: it.entry.priority,
-                preemptible: it.entry.is_preemptible,
-                gpus: it.entry.gpus,
+                priority: it.entry.head.priority,
+                preemptible: it.entry.head.is_preemptible,
+                gpus: it.entry.gpus(),
                 awaited: it.awaited.clone(),
                 waits_for: it.waits_for.clone(),
             });
@@ -172,10 +239,6 @@ impl Reader {
                 }),
             }
         }
-        let held = |root: &Ledger| {
-            let cards = root.cards().all().into_iter();
-            cards.map(|it| (it.identity().uuid, it.held())).collect()
-        };
         let mut queue: Vec<_> = listing
             .groups
             .iter()
@@ -195,8 +258,8 @@ impl Reader {
                 .zip(counts)
                 .collect(),
             name: user,
-            settings: policy.spelled(),
-            used: root.as_ref().map(held).unwrap_or_default(),
+            settings: policy.spelled(os::outer_user_id()),
+            ..User::default()
         });
         Ok(listing)
     }

@@ -145,6 +145,51 @@ impl Metrics {
         Ok(())
     }
 
+    /// These are about every user, and so always have that label.
+    fn add_machine(&mut self, listing: &Listing) -> Result<()> {
+        for user in &listing.users {
+            for share in &user.devices {
+                let labels = [("user", &*user.name), ("device", &share.uuid)];
+                let gauges = [
+                    (
+                        "user_used_bytes",
+                        "What all of a user's processes hold.",
+                        Some(share.used),
+                    ),
+                    (
+                        "user_weight_bytes",
+                        "What they hold or their groups have reserved.",
+                        Some(share.weight),
+                    ),
+                    (
+                        "user_budget_bytes",
+                        "The most that the machine's policy lets them hold.",
+                        share.budget,
+                    ),
+                    (
+                        "user_reserve_bytes",
+                        "What the machine's policy keeps for them.",
+                        Some(share.reserve),
+                    ),
+                ];
+                for (name, help, figure) in gauges {
+                    figure.map_or(Ok(()), |it| self.set(name, help, &labels, it))?;
+                }
+                let help = "Requests of a user's processes that were refused.";
+                self.count("user_refusals_total", help, &labels, share.refusals)?;
+            }
+        }
+        for job in listing.line.iter().take(MOST_WAITERS) {
+            let labels = [
+                ("position", &*job.position.to_string()),
+                ("user", &job.user),
+            ];
+            let help = "What the job at this place in the machine's line asks for.";
+            self.set("line_bytes", help, &labels, job.reserve)?;
+        }
+        Ok(())
+    }
+
     fn set_health(&mut self, labels: &Labels, is_healthy: bool) -> Result<()> {
         self.set(
             "healthy",
@@ -262,6 +307,7 @@ pub fn render(listing: &Listing, with_user: bool) -> Result<String> {
     for user in &listing.users {
         metrics.add_queue(user, &[("user", &*user.name)][..count - 1])?;
     }
+    metrics.add_machine(listing)?;
     for unreadable in &listing.unreadable {
         let labels = [("group", &*unreadable.name), ("user", &*unreadable.user)];
         metrics.set_health(&labels[..count], false)?;

@@ -5,6 +5,7 @@ mod forecast;
 pub mod health;
 pub mod http;
 pub mod listing;
+pub mod machine;
 pub mod metrics;
 pub mod screen;
 pub mod snapshot;

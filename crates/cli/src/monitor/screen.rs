@@ -124,12 +124,6 @@ impl Screen {
             .iter()
             .flat_map(|card| wrapped(&self.card_line(card), width));
         let mut rows: Vec<Row> = cards.map(|line| text(line, Style::new())).collect();
-        let queues = self
-            .listing
-            .users
-            .iter()
-            .flat_map(|it| table::queue(it, self.with_users));
-        let queues: Vec<String> = queues.collect();
         let errors = self.listing.unreadable.iter().map(|it| &it.error);
         let errors: Vec<&String> = errors.chain(&self.error).collect();
         rows.extend(errors.iter().flat_map(|error| alarm(error)));
@@ -166,8 +160,8 @@ impl Screen {
             let lines = members.chain(table::waiting(group));
             rows.extend(lines.map(|line| text(line, Style::new())));
         }
-        rows.extend((!queues.is_empty()).then(|| Row::Text(Line::default())));
-        for line in queues {
+        let parts = table::machine(&self.listing, self.with_users).into_iter();
+        for line in parts.flat_map(|lines| [String::new()].into_iter().chain(lines)) {
             let (indent, rest) = line.split_at(line.len() - line.trim_start().len());
             let lines = wrapped(rest, width.saturating_sub(indent.len()).max(1));
             rows.extend(
@@ -188,14 +182,9 @@ impl Screen {
                 outside = outside.saturating_sub(*bytes);
             }
         }
-        let rest = if self.with_users {
-            "outside vramcap"
-        } else {
-            "other users or outside vramcap"
-        };
         let [used, total, outside] = [*used, card.real_total, outside].map(Human);
         printable(&format!(
-            "Card {}: {used} of {total} in use: {shares}{rest} {outside}",
+            "Card {}: {used} of {total} in use: {shares}outside vramcap {outside}",
             card.index
         ))
     }

@@ -27,6 +27,8 @@ pub struct Group {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Waiting {
+    /// Tells it from every other job of its user.
+    pub id: String,
     pub group: String,
     /// That of its `vramcap run`.
     pub pid: u32,

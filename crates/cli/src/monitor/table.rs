@@ -6,7 +6,8 @@ use vramcap_core::units::Human;
 use vramcap_core::units::printable;
 use vramcap_report::Snapshot;
 
-use super::listing::User;
+use super::listing::{Listing, User};
+use super::machine::InLine;
 use super::snapshot::{Group, Holding, Member, Waiting};
 
 pub const NO_DEVICES: &str = "  no process has used a device yet";
@@ -46,38 +47,108 @@ pub fn waiting(group: &Group) -> Vec<String> {
     let line = |job: &Waiting| {
         let (label, reserve) = (shortened(&printable(&job.label), 20), Human(job.reserve));
         format!(
-            "  {label} (pid {}) waits for {reserve}, number {} in the queue",
+            "  {label} (pid {}) waits for {reserve}, number {} of its user's jobs",
             job.pid, job.position
         )
     };
     group.waiting.iter().map(line).collect()
 }
 
-/// A user's queue in order, and who has stepped aside; nothing where there is neither.
-pub fn queue(user: &User, with_user: bool) -> Vec<String> {
-    let whose = if with_user {
-        format!(" ({})", user.name)
-    } else {
-        String::new()
+/// The parts that are about the whole machine, without those that would be empty.
+pub fn machine(listing: &Listing, with_user: bool) -> Vec<Vec<String>> {
+    let stepped_aside = listing.users.iter().map(|it| stepped_aside(it, with_user));
+    let parts = [users(listing), line(&listing.line, with_user)]
+        .into_iter()
+        .chain(stepped_aside);
+    let as_text = |lines: Vec<String>| lines.iter().map(|line| printable(line)).collect();
+    parts.filter(|it| it.len() > 1).map(as_text).collect()
+}
+
+/// A heading, and a line for each user and card.
+fn users(listing: &Listing) -> Vec<String> {
+    let line = |[index, used, reserved, budget, refusals, user]: [&dyn Display; 6]| {
+        format!("{index:>8} {used:>10} {reserved:>10} {budget:>10} {refusals:>8}  {user}")
     };
-    let mut lines = Vec::from_iter((!user.queue.is_empty()).then(|| format!("Queue{whose}:")));
-    for job in &user.queue {
-        let mark = if job.preemptible { ", preemptible" } else { "" };
-        let Waiting {
-            position,
+    let mut lines = Vec::new();
+    for user in &listing.users {
+        for share in &user.devices {
+            let unused = share.weight.max(share.reserve) - share.used;
+            if share.used > 0 || unused > 0 || share.refusals > 0 {
+                let budget = share
+                    .budget
+                    .map_or("none".into(), |it| Human(it).to_string());
+                lines.push(line([
+                    &share.index,
+                    &Human(share.used),
+                    &Human(unused),
+                    &budget,
+                    &share.refusals,
+                    &user.name,
+                ]));
+            }
+        }
+    }
+    let heading = line([
+        &"DEVICE",
+        &"USED",
+        &"KEPT FREE",
+        &"BUDGET",
+        &"REFUSALS",
+        &"USER",
+    ]);
+    match lines.is_empty() {
+        true => lines,
+        false => [vec!["Users:".into(), heading], lines].concat(),
+    }
+}
+
+/// A heading, and the waiting jobs in order.
+fn line(jobs: &[InLine], with_user: bool) -> Vec<String> {
+    let mut lines = vec!["Queue:".to_owned()];
+    for InLine {
+        position,
+        user,
+        reserve,
+        preemptible,
+        job,
+        ..
+    } in jobs
+    {
+        let mark = if *preemptible { ", preemptible" } else { "" };
+        let Some(Waiting {
             label,
             pid,
             group,
             priority,
             waits_for,
             ..
-        } = job;
+        }) = job
+        else {
+            lines.push(format!(
+                "  {position}. a job of user {user}, for {}{mark}",
+                Human(*reserve)
+            ));
+            continue;
+        };
+        let whose = if with_user {
+            format!(" of user {user}")
+        } else {
+            String::new()
+        };
         lines.push(format!(
-            "  {position}. {label} (pid {pid}) in {group}, priority {priority}{mark}"
+            "  {position}. {label} (pid {pid}){whose} in {group}, priority {priority}{mark}"
         ));
         lines.extend((!waits_for.is_empty()).then(|| format!("     waits for {waits_for}")));
     }
-    lines.extend((!user.stepped_aside.is_empty()).then(|| format!("Stepped aside{whose}:")));
+    lines
+}
+
+/// A heading, and the user's latest jobs to step aside.
+fn stepped_aside(user: &User, with_user: bool) -> Vec<String> {
+    let mut lines = vec![match with_user {
+        true => format!("Stepped aside ({}):", user.name),
+        false => "Stepped aside:".into(),
+    }];
     let now_ms = vramcap_core::os::unix_ms();
     for job in &user.stepped_aside {
         let ago = age(now_ms.saturating_sub(job.at_unix_ms) / 1000);
@@ -87,7 +158,7 @@ pub fn queue(user: &User, with_user: bool) -> Vec<String> {
         ));
         lines.push(format!("     {}", job.reason));
     }
-    lines.iter().map(|line| printable(line)).collect()
+    lines
 }
 
 pub fn settings(group: &Group) -> String {

@@ -10,6 +10,6 @@ pub mod trial;
 mod witness;
 
 pub use relay::Relayed;
-pub use signals::{end_at_signals_as_pid_1, spawn_thread};
-pub use supervisor::{Role, Supervisor};
+pub use signals::{HeldSignals, end_at_signals_as_pid_1, spawn_thread};
+pub use supervisor::{LONGEST_KILL, Supervisor};
 pub use witness::Witness;

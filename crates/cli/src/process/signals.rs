@@ -78,11 +78,13 @@ pub(super) fn all_but(signals: &[c_int]) -> sigset_t {
     }
 }
 
-fn only(signal: c_int) -> sigset_t {
+fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
     // SAFETY: zeroes are an empty sigset_t, and the pointer is to a local.
     unsafe {
         let mut set = zeroed();
-        libc::sigaddset(&mut set, signal);
+        for signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
         set
     }
 }
@@ -93,7 +95,7 @@ pub(super) struct Signal(siginfo_t);
 impl Signal {
     /// Takes a blocked signal, if it is pending or comes in this time.
     pub(super) fn take(number: c_int, time: Duration) -> Option<Self> {
-        Self::take_any(&only(number), time)
+        Self::take_any(&set_of([number]), time)
     }
 
     fn take_any(set: &sigset_t, time: Duration) -> Option<Self> {
@@ -137,7 +139,7 @@ impl Signal {
 
 /// Stops this process by a signal that it holds, and returns once it is continued.
 pub(super) fn stop_by(signal: c_int) {
-    let set = only(signal);
+    let set = set_of([signal]);
     // SAFETY: the set is valid for reading, and the old mask may be null.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
@@ -177,25 +179,57 @@ impl Inherited {
 }
 
 /// Signals wait for us to take them, for as long as this lives.
-pub(super) struct HeldSignals {
+pub struct HeldSignals {
     held: sigset_t,
+    /// Those that are thrown away at the end: all, but for any that an enclosing hold keeps.
+    discarded: sigset_t,
+    /// As it was before this hold, and before any.
+    before: Inherited,
     inherited: Inherited,
 }
 
 impl HeldSignals {
-    pub(super) fn hold_all_but(signals: &[c_int]) -> Self {
-        let held = all_but(signals);
+    fn hold(held: sigset_t) -> Self {
         // SAFETY: zeroes are a valid sigset_t, and every pointer is to a local.
-        unsafe {
+        let before = unsafe {
             let mut mask = zeroed();
             libc::sigprocmask(libc::SIG_BLOCK, &held, &mut mask);
             // An ignored SIGCHLD would throw the exit status away.
             let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            Self {
-                held,
-                inherited: Inherited { mask, on_child },
-            }
+            Inherited { mask, on_child }
+        };
+        Self {
+            held,
+            discarded: held,
+            before,
+            inherited: before,
         }
+    }
+
+    pub(super) fn hold_all_but(signals: &[c_int]) -> Self {
+        Self::hold(all_but(signals))
+    }
+
+    /// Only those that ask a job to end. Any other still does what it would by default.
+    pub fn hold_those_that_end() -> Self {
+        Self::hold(set_of(ENDING.into_iter().filter(|it| asks_to_end(*it))))
+    }
+
+    /// Holds all the others too. One that asks to end is still pending when the result is dropped.
+    pub(super) fn widened(&self) -> Self {
+        let mut wide = Self::hold_all_but(&[]);
+        (wide.discarded, wide.inherited) = (all_but(&ENDING), self.inherited);
+        wide
+    }
+
+    pub(super) fn is_told_to_end(&self) -> bool {
+        ENDING
+            .into_iter()
+            .any(|it| asks_to_end(it) && is_pending(it))
+    }
+
+    pub fn next_number(&self, time: Duration) -> Option<c_int> {
+        Some(self.next_within(time)?.number())
     }
 
     /// Starts `command` with signals as we found them.
@@ -224,7 +258,7 @@ impl HeldSignals {
 impl Drop for HeldSignals {
     fn drop(&mut self) {
         // One that arrived as the command ended was meant for it, and must not cost the report.
-        while self.next_within(Duration::ZERO).is_some() {}
-        self.inherited.restore();
+        while Signal::take_any(&self.discarded, Duration::ZERO).is_some() {}
+        self.before.restore();
     }
 }

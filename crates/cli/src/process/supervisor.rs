@@ -6,7 +6,7 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM, c_int, pid_t};
 use vramcap_report::Exit;
@@ -18,11 +18,11 @@ use crate::preload::preloadable;
 
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, SIGCONT];
 /// A process that is stuck in the driver cannot be killed, and is given up on after this.
-const LONGEST_KILL: Duration = Duration::from_secs(5);
+pub const LONGEST_KILL: Duration = Duration::from_secs(5);
 
 /// What we are to whoever started us.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
+enum Role {
     /// We stand for the command: signals to us are meant for it, and we stop when it does.
     StandIn,
     /// The command is our experiment. Ctrl-Z stops us as it would any program.
@@ -40,22 +40,46 @@ pub struct Supervisor {
     crash: Option<Exit>,
     /// Descendants that the command killed on its way out. They have not outlived it.
     killed: Vec<pid_t>,
-    /// When `keep_ending` was first called, until it is done.
-    ending_since: Option<Instant>,
+    /// False while we are ending descendants ourselves.
+    pub counts_crashes: bool,
 }
 
+/// From a start until the supervisor is dropped, signals wait for `next_signal`.
 impl Supervisor {
-    /// From now until this is dropped, signals wait for `next_signal`.
-    pub fn start(mut command: Command, role: Role) -> io::Result<Self> {
+    /// The error is `Interrupted` if a signal that asks to end is pending in `signals`.
+    pub fn stand_in_for(mut command: Command, signals: &HeldSignals) -> io::Result<Self> {
         preloadable::hide_from_musl(&mut command)?;
-        let strangers = tree::children();
-        let (relay, signals) = match role {
-            Role::StandIn => {
-                descriptors::keep_closed_streams_closed(&mut command);
-                (Relay::start(&command), HeldSignals::hold_all_but(&[]))
-            }
-            Role::Experimenter => (Relay::default(), HeldSignals::hold_all_but(&JOB_CONTROL)),
-        };
+        descriptors::keep_closed_streams_closed(&mut command);
+        let (strangers, relay) = (tree::children(), Relay::start(&command));
+        // The witnesses may have seen it, and would say that the command has had it.
+        if signals.is_told_to_end() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        Self::start(
+            command,
+            Role::StandIn,
+            signals.widened(),
+            (strangers, relay),
+        )
+    }
+
+    pub fn experiment_with(mut command: Command) -> io::Result<Self> {
+        preloadable::hide_from_musl(&mut command)?;
+        let signals = HeldSignals::hold_all_but(&JOB_CONTROL);
+        Self::start(
+            command,
+            Role::Experimenter,
+            signals,
+            (tree::children(), Relay::default()),
+        )
+    }
+
+    fn start(
+        mut command: Command,
+        role: Role,
+        signals: HeldSignals,
+        (strangers, relay): (Vec<pid_t>, Relay),
+    ) -> io::Result<Self> {
         tree::adopt_orphans();
         Ok(Self {
             command: signals.spawn(&mut command)?,
@@ -66,7 +90,7 @@ impl Supervisor {
             exit: None,
             crash: None,
             killed: Vec::new(),
-            ending_since: None,
+            counts_crashes: true,
         })
     }
 
@@ -122,7 +146,7 @@ impl Supervisor {
             self.killed = self.descendants();
             self.killed.retain(|it| tree::is_killed(*it));
         }
-        if self.exit.is_some() && self.ending_since.is_none() {
+        if self.exit.is_some() && self.counts_crashes {
             self.crash = self.crash.or(crash);
         }
         if let Some(signal) = stopped_by.filter(|_| self.role == Role::StandIn) {
@@ -150,27 +174,10 @@ impl Supervisor {
         }
     }
 
-    /// One step in ending the processes `left`: SIGTERM at the first call, and SIGKILL once `grace`
-    /// is over, or at once if there is none. Call it again for as long as it gives true.
-    pub fn keep_ending(&mut self, left: &[pid_t], grace: Option<Duration>) -> bool {
-        let is_first_call = self.ending_since.is_none();
-        let waited = self.ending_since.get_or_insert_with(Instant::now).elapsed();
-        if left.is_empty() || waited > grace.unwrap_or_default().saturating_add(LONGEST_KILL) {
-            self.ending_since = None;
-            return false;
-        }
-        let signals: &[c_int] = match grace {
-            // A stopped process acts on SIGTERM only once it is continued.
-            Some(_) if is_first_call => &[SIGTERM, SIGCONT],
-            Some(grace) if waited < grace => &[],
-            _ => &[SIGKILL],
-        };
-        for &pid in left {
-            for &signal in signals {
-                tree::send_to_descendant(pid, signal);
-            }
-        }
-        true
+    /// Signals those of `pids` that are still descendants.
+    pub fn send(&self, pids: &[pid_t], signal: c_int) {
+        pids.iter()
+            .for_each(|it| tree::send_to_descendant(*it, signal));
     }
 
     /// Children that are no part of the job.

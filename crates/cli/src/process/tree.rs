@@ -11,6 +11,7 @@ use std::process::ExitStatus;
 use libc::{__WNOTHREAD, WNOHANG, c_int, pid_t};
 use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMaps, Process, Stat, Status};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use vramcap_report::Exit;
 
@@ -49,11 +50,6 @@ pub(super) fn is_stopped(pid: pid_t) -> bool {
     stat(pid).is_some_and(|it| matches!(it.state, 'T' | 't'))
 }
 
-/// Whether it has ended, though its parent may not have heard.
-pub fn has_ended(pid: pid_t) -> bool {
-    stat(pid).is_none_or(|it| it.state == 'Z')
-}
-
 /// Whether it has been sent SIGKILL. One that holds a GPU can take a while to die of it.
 pub(super) fn is_killed(pid: pid_t) -> bool {
     read(pid, "status").is_some_and(|it: Status| it.shdpnd & 1 << (libc::SIGKILL - 1) != 0)
@@ -63,9 +59,11 @@ pub fn name(pid: pid_t) -> Option<String> {
     Some(stat(pid)?.comm)
 }
 
-/// The PID that it knows itself by, and has in a ledger.
+/// The PID that it knows itself by, and has in a ledger. Where `/proc` does not say, as under gVisor,
+/// that is taken to be the one that we know it by.
 pub fn innermost_pid(pid: pid_t) -> Option<u32> {
-    Some(read::<Status>(pid, "status")?.nspid?.pop()? as u32)
+    let by_status = read::<Status>(pid, "status").and_then(|it| it.nspid?.pop());
+    Some(by_status.or_else(|| Some(stat(pid)?.pid))? as u32)
 }
 
 /// Empty for a process that we may not look into.
@@ -78,9 +76,14 @@ pub fn mapped_files(pid: pid_t) -> Vec<PathBuf> {
     .collect()
 }
 
-pub fn is_descendant(pid: pid_t) -> bool {
+/// Its parent comes first.
+pub fn ancestors(pid: pid_t) -> impl Iterator<Item = pid_t> {
     let parent_of = |pid: &pid_t| Some(stat(*pid)?.ppid);
-    std::iter::successors(parent_of(&pid), parent_of).any(|it| it == own_pid())
+    std::iter::successors(parent_of(&pid), parent_of)
+}
+
+pub fn is_descendant(pid: pid_t) -> bool {
+    ancestors(pid).any(|it| it == own_pid())
 }
 
 pub(super) fn adopt_orphans() {
@@ -167,15 +170,18 @@ fn walk_down(mut found: Vec<pid_t>, mut children: impl FnMut(pid_t) -> Vec<pid_t
 }
 
 /// Signals a process if it is still our descendant. A grandchild's PID can be given to a stranger at
-/// any moment, so it is pinned before that is checked.
+/// any moment, so it is pinned before that is checked. A kernel before 5.3 cannot pin one, and
+/// leaves the moment between the check and the signal open.
 pub(super) fn send_to_descendant(pid: pid_t, number: c_int) {
     if is_child_of_this_thread(pid) {
         return send(pid, number);
     }
     let pinned = Pid::from_raw(pid).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
-    if let Some((pinned, signal)) = pinned.zip(Signal::from_named_raw(number))
-        && is_descendant(pid)
-    {
-        let _ = pidfd_send_signal(pinned, signal);
+    if is_descendant(pid) {
+        let both = pinned.zip(Signal::from_named_raw(number));
+        match both.map(|(pinned, signal)| pidfd_send_signal(pinned, signal)) {
+            Some(Ok(()) | Err(Errno::SRCH)) => {}
+            _ => send(pid, number),
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use libc::c_int;
 use vramcap_report::Exit;
 
-use super::supervisor::{Role, Supervisor};
+use super::supervisor::{LONGEST_KILL, Supervisor};
 
 /// The longest wait. One that took longer was spent stopped, and counts against a try only as this.
 const LONGEST_NAP: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ pub enum Outcome {
 /// it ran, leaving out time spent stopped, as by Ctrl-Z.
 pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outcome, Duration)> {
     command.stdin(Stdio::null());
-    let mut supervisor = Supervisor::start(command, Role::Experimenter)?;
+    let mut supervisor = Supervisor::experiment_with(command)?;
     let (mut took, mut woke) = (Duration::ZERO, Instant::now());
     let outcome = loop {
         supervisor.reap();
@@ -44,7 +44,11 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outco
             break Outcome::Interrupted(signal.number());
         }
     };
-    while supervisor.keep_ending(&supervisor.descendants(), None) {
+    let since = Instant::now();
+    while let left @ [_, ..] = &*supervisor.descendants()
+        && since.elapsed() < LONGEST_KILL
+    {
+        supervisor.send(left, libc::SIGKILL);
         supervisor.next_signal(LONGEST_NAP);
         supervisor.reap();
     }

@@ -14,7 +14,7 @@ pub struct QueueFlags {
     queue: bool,
     /// Wait in the queue for at most this long: 90s, 10m or 2h
     #[arg(long, env = "VRAMCAP_QUEUE_TIMEOUT", value_name = "TIME", value_parser = parse_timeout)]
-    pub(super) queue_timeout: Option<Duration>,
+    pub queue_timeout: Option<Duration>,
     /// Go before jobs with a lower number; the default is 0
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub(super) priority: Option<i32>,

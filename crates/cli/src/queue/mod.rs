@@ -1,15 +1,16 @@
-//! A job's place among a user's others: its cards, its reserve, its wait, and stepping aside.
+//! A job's place among the machine's others: its cards, its reserve, and who makes way for whom.
 
+mod asks;
 mod describe;
 mod flags;
-mod plan;
-mod pressure;
+pub mod footing;
+mod order;
+pub mod plan;
 mod queued;
 mod readings;
 mod reserve;
-mod ticket;
-mod wait;
+mod survey;
 
 pub use flags::QueueFlags;
-pub use queued::QueuedJob;
-pub use reserve::{refused, visible};
+pub use queued::{Bidding, QueuedJob};
+pub use reserve::{identities, refused};

@@ -5,369 +5,317 @@
 
 #[cfg(test)]
 mod model;
+mod victims;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use vramcap_core::group::{Entry, Stage, Standing, Want};
-use vramcap_core::ledger::group_of;
-use vramcap_core::rule::{self, Bound, Level, Load, Tree};
+use vramcap_core::group::{Scene, SceneCard};
+use vramcap_core::ledger::{Entry, HoldsUp, Stage, Wish};
+use vramcap_core::standing::{Fit, JobId, Standing};
 
-/// By their index in the root.
-pub type Cards = BTreeMap<usize, Standing>;
+use super::order;
 
+/// Cards go by their keys.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// On these cards.
-    Start(Vec<usize>),
-    /// As soon as an earlier job has, or has said what it wants.
+    Start(Vec<u64>),
+    /// As soon as an earlier job of the same user has, or has said what it wants.
     Next,
     /// This many earlier jobs need the same cards.
     Behind(usize),
     /// This many jobs are to step aside for it.
     MakingWay(usize),
     /// These cards come closest. The end of other jobs would let it in.
-    NoRoom(Vec<usize>),
+    NoRoom(Vec<u64>),
     /// Only other programs can make room on these.
-    HeldByOthers(Vec<usize>),
-    /// For the waiter with this id.
-    StepAside(u64),
+    HeldByOthers(Vec<u64>),
+    /// The driver has not said what the cards have, so there is no plan for this job.
+    Unread,
+    /// For this waiter.
+    StepAside(JobId),
     /// For the other programs on this card.
-    GiveBack(usize),
+    GiveBack(u64),
 }
 
 #[derive(Default)]
 pub struct Plan {
-    /// By id. A job that just goes on running has none.
-    pub decisions: BTreeMap<u64, Decision>,
-    /// For each waiter, one bit for each card on which it holds up those behind it.
-    pub holds_up: BTreeMap<u64, u64>,
+    /// The waiters, in the order in which they are served.
+    line: Vec<JobId>,
+    /// A job that just goes on running has none.
+    pub decisions: BTreeMap<JobId, Decision>,
+    /// By the waiter and the card.
+    pub holds_up: BTreeMap<(JobId, u64), HoldsUp>,
 }
 
-pub fn plan(cards: Cards, entries: &[Entry]) -> Plan {
-    let heard = || entries.iter().filter(|it| !it.is_silent);
-    let mut running: Vec<_> = heard().filter(|it| it.stage == Stage::Running).collect();
-    running.sort_by_key(|it| (it.priority, Reverse(it.since_us), it.id));
-    let leaving = heard()
-        .filter(|it| it.stage == Stage::SteppingAside)
-        .map(|it| it.id)
-        .collect();
+/// One card at three times.
+struct Card {
+    index: u32,
+    /// With the jobs that have been told to start.
+    now: Standing,
+    /// Once those that are leaving have left, and those that they make way for have started.
+    soon: Standing,
+    /// Once every job has ended.
+    empty: Standing,
+}
+
+struct Planner<'a> {
+    cards: BTreeMap<u64, Card>,
+    /// The first to step aside comes first.
+    running: Vec<&'a Entry>,
+    /// The jobs whose memory is about to come back.
+    leaving: Vec<JobId>,
+    /// The waiters so far that may hold others up.
+    ahead: Vec<&'a Entry>,
+    /// The users who have a job that is about to start. Each one's jobs start one by one, in order.
+    starting: BTreeSet<u32>,
+    plan: Plan,
+}
+
+pub fn plan(scene: &Scene) -> Plan {
+    let at = |stage: Stage| {
+        let heard = scene.entries.iter().filter(|it| !it.is_silent);
+        heard.filter(move |it| it.head.stage == stage)
+    };
+    let mut running: Vec<_> = at(Stage::Running).collect();
+    running.sort_by_key(|it| (it.head.priority, Reverse(it.head.since_us), it.id()));
+    let card = |(key, it): (&u64, &SceneCard)| {
+        let card = Card {
+            index: it.identity.index,
+            now: it.standing.clone(),
+            soon: it.standing.clone(),
+            empty: it.standing.without(|_| true),
+        };
+        (*key, card)
+    };
     let mut planner = Planner {
-        cards,
+        cards: scene.cards.iter().map(card).collect(),
         running,
-        leaving,
+        leaving: Vec::new(),
         ahead: Vec::new(),
-        is_start_due: false,
+        starting: BTreeSet::new(),
         plan: Plan::default(),
     };
+    planner.count_on_leaving(at(Stage::SteppingAside).map(Entry::id).collect());
     planner.give_back_headroom();
-    let mut waiters: Vec<_> = heard()
-        .filter(|it| it.is_waiting() || it.stage == Stage::Asking)
-        .collect();
-    waiters.sort_by_key(|it| it.rank());
-    for waiter in waiters {
-        let decision = planner.judge(waiter);
-        planner.plan.decisions.insert(waiter.id, decision);
+    let cannot_start = |it: &Entry| it.is_silent || planner.within_reach(it).len() < count_of(it);
+    for waiter in order::of(scene, cannot_start) {
+        planner.plan.line.push(waiter.id());
+        if !waiter.is_silent {
+            let decision = planner.judge(waiter);
+            planner.plan.decisions.insert(waiter.id(), decision);
+        }
     }
     planner.plan
 }
 
-struct Planner<'a> {
-    /// With the reserves of those that have been let in so far.
-    cards: Cards,
-    /// The first to step aside comes first.
-    running: Vec<&'a Entry>,
-    /// The jobs whose memory is about to come back.
-    leaving: Vec<u64>,
-    /// The waiters so far that hold others up, and on which cards.
-    ahead: Vec<(&'a Entry, u64)>,
-    /// Jobs start one by one, in their order.
-    is_start_due: bool,
-    plan: Plan,
+/// The jobs that wait, in the order in which they are served.
+pub fn line(scene: &Scene) -> Vec<&Entry> {
+    let entries: BTreeMap<_, _> = scene.entries.iter().map(|it| (it.id(), it)).collect();
+    let line = plan(scene)
+        .line
+        .into_iter()
+        .filter_map(|it| entries.get(&it).copied());
+    line.filter(|it| it.is_waiting()).collect()
+}
+
+/// How many cards it needs.
+fn count_of(waiter: &Entry) -> usize {
+    waiter.gpus().unwrap_or(waiter.wishes.len())
+}
+
+fn fit(standing: &Standing, waiter: &Entry, wish: &Wish) -> Fit {
+    standing.fit(waiter.user, waiter.path, &wish.want)
+}
+
+fn keys(wishes: &[&Wish]) -> Vec<u64> {
+    wishes.iter().map(|it| it.card).collect()
+}
+
+fn may_displace(waiter: &Entry, job: &Entry) -> bool {
+    let is_same_user = waiter.user == job.user;
+    let is_more_urgent = is_same_user && waiter.head.priority > job.head.priority;
+    let is_inside_it = is_same_user && waiter.head.within == job.head.id;
+    job.head.is_preemptible && (!waiter.head.is_preemptible || is_more_urgent) && !is_inside_it
 }
 
 impl<'a> Planner<'a> {
+    fn count_on_leaving(&mut self, jobs: Vec<JobId>) {
+        for card in self.cards.values_mut().filter(|_| !jobs.is_empty()) {
+            card.soon = card.soon.without(|it| jobs.contains(&it));
+        }
+        self.leaving.extend(jobs);
+    }
+
     fn give_back_headroom(&mut self) {
-        for (index, card) in &self.cards {
-            let Some(free) = card.free else { continue };
-            let headroom = |job: &Entry| want_on(job, *index).map_or(0, |it| it.headroom);
+        for key in self.cards.keys().copied().collect::<Vec<_>>() {
+            let soon = &self.cards[&key].soon;
+            let headroom = |job: &Entry| job.wish(key).map_or(0, |it| it.want.headroom);
+            // The job's own code may have eaten into the headroom, and would again after a restart.
             let is_squeezed = |job: &&Entry| {
-                job.is_preemptible && headroom(job) > free && held(card, &[job.id]) > 0
+                job.head.is_preemptible
+                    && job.wish(key).is_some_and(|it| it.have_others_grown)
+                    && headroom(job) > soon.free()
+                    && soon.held_by(job.id()) > 0
             };
             let squeezed: Vec<&Entry> = self.running.iter().copied().filter(is_squeezed).collect();
-            let is_enough = |gone: &[u64]| {
-                let free = free.saturating_add(held(card, gone));
-                squeezed
-                    .iter()
-                    .all(|job| gone.contains(&job.id) || headroom(job) <= free)
+            let is_enough = |gone: &[JobId]| {
+                let free = soon.without(|it| gone.contains(&it)).free();
+                let mut staying = squeezed.iter().filter(|it| !gone.contains(&it.id()));
+                staying.all(|job| headroom(job) <= free)
             };
-            for id in fewest(card, &squeezed, &self.leaving, is_enough).unwrap_or_default() {
-                self.leaving.push(id);
-                self.plan.decisions.insert(id, Decision::GiveBack(*index));
-            }
+            let gone = victims::fewest(soon, &squeezed, is_enough).unwrap_or_default();
+            let decisions = gone.iter().map(|id| (*id, Decision::GiveBack(key)));
+            self.plan.decisions.extend(decisions);
+            self.count_on_leaving(gone);
         }
     }
 
+    /// Its wishes that fit now, or would once vramcap's own jobs had ended.
+    fn within_reach<'w>(&self, waiter: &'w Entry) -> Vec<&'w Wish> {
+        let could_fit = |wish: &&Wish| {
+            let standings = self.cards.get(&wish.card).map(|it| [&it.empty, &it.now]);
+            standings.is_some_and(|all| all.iter().any(|it| fit(it, waiter, wish).fits()))
+        };
+        waiter.wishes.iter().filter(could_fit).collect()
+    }
+
     fn judge(&mut self, waiter: &'a Entry) -> Decision {
-        if waiter.wants.is_empty() {
-            self.is_start_due = true;
+        if waiter.wishes.is_empty() {
+            self.starting.insert(waiter.user);
             return Decision::Next;
         }
-        let count = waiter.gpus.unwrap_or(waiter.wants.len());
-        let known = waiter
-            .wants
-            .iter()
-            .filter(|it| self.cards.contains_key(&it.card));
-        let possible: Vec<&Want> = known
-            .filter(|it| self.is_within_reach(waiter, it))
-            .collect();
+        let (possible, count) = (self.within_reach(waiter), count_of(waiter));
         if possible.len() < count {
-            return Decision::HeldByOthers(
-                waiter.wants.iter().take(count).map(|it| it.card).collect(),
-            );
+            let out_of_reach = waiter.wishes.iter().filter(|it| !possible.contains(it));
+            return Decision::HeldByOthers(out_of_reach.map(|it| it.card).collect());
         }
-        let usable = possible.iter().fold(0, |bits, it| bits | 1 << it.card);
-        let is_open = |want: &&Want| !self.ahead.iter().any(|it| self.holds_up(*it, waiter, want));
-        let open: Vec<&Want> = possible.into_iter().filter(is_open).collect();
+        let is_open = |wish: &&Wish| !self.ahead.iter().any(|it| self.holds_up(it, waiter, wish));
+        let open: Vec<&Wish> = possible.iter().copied().filter(is_open).collect();
+        let in_the_way = |it: &&&Entry| possible.iter().any(|wish| self.holds_up(it, waiter, wish));
+        // Room on a card is kept from other users only if that room is what the waiter lacks.
+        let lacks_only_room =
+            |wish: &&Wish| !fit(&self.cards[&wish.card].soon, waiter, wish).is_past_own_limits;
+        let mut contested: Vec<&Wish> = open.iter().copied().filter(lacks_only_room).collect();
+        if contested.len() < count {
+            contested.clear();
+        }
         let decision = match open.len() < count {
-            true => Decision::Behind(
-                self.ahead
-                    .iter()
-                    .filter(|(_, cards)| cards & usable != 0)
-                    .count(),
-            ),
+            true => Decision::Behind(self.ahead.iter().filter(in_the_way).count()),
             false => self.find_room(waiter, open, count),
         };
-        if waiter.stage == Stage::Waiting {
-            self.plan.holds_up.insert(waiter.id, usable);
+        if waiter.head.stage == Stage::Waiting {
+            for wish in possible {
+                let whom = match contested.contains(&wish) {
+                    true => HoldsUp::Everybody,
+                    false => HoldsUp::OwnUser,
+                };
+                self.plan.holds_up.insert((waiter.id(), wish.card), whom);
+            }
             if matches!(decision, Decision::Behind(_) | Decision::NoRoom(_)) {
-                self.ahead.push((waiter, usable));
+                self.ahead.push(waiter);
             }
         }
         decision
     }
 
-    /// Whether the end of the user's own jobs would let it in.
-    fn is_within_reach(&self, waiter: &Entry, want: &Want) -> bool {
-        let card = &self.cards[&want.card];
-        let has_a_reserve = |group| card.promises.reserves.contains_key(group);
-        want.bytes == 0
-            || want.bytes.saturating_add(want.headroom) <= card.capacity
-            || (waiter.path.iter().any(has_a_reserve) && fit(card, waiter, want, &[]).fits())
-    }
-
-    fn holds_up(&self, (earlier, cards): (&Entry, u64), waiter: &Entry, want: &Want) -> bool {
-        let card = &self.cards[&want.card];
-        // The earlier one cannot have what is reserved for another group, nor start before that ends.
-        let is_apart = |group: &u64| {
-            card.promises.reserves.contains_key(group) && !earlier.path.contains(group)
+    fn holds_up(&self, earlier: &Entry, waiter: &Entry, wish: &Wish) -> bool {
+        let (now, is_same_user) = (&self.cards[&wish.card].now, earlier.user == waiter.user);
+        let reaches_it = match self.plan.holds_up.get(&(earlier.id(), wish.card)) {
+            Some(HoldsUp::Everybody) => true,
+            Some(HoldsUp::OwnUser) => is_same_user,
+            _ => false,
         };
-        let is_exempt = || waiter.within.is_some() || fit(card, waiter, want, &[]).is_reserved;
-        want.bytes > 0
-            && cards & 1 << want.card != 0
-            && !may_displace(earlier, waiter)
-            && !(waiter.path.iter().any(is_apart) && is_exempt())
+        // The earlier one cannot have what is reserved for others, nor start before that ends.
+        let is_exempt = || {
+            let is_apart = |group: &u64| {
+                now.reserve(waiter.user, *group) > 0
+                    && !(is_same_user && earlier.path.contains(group))
+            };
+            let is_in_a_reserve = waiter.path.iter().any(is_apart)
+                && (waiter.head.is_nested || !fit(now, waiter, wish).exceeds_parents_reserve);
+            is_in_a_reserve || !(is_same_user || fit(now, waiter, wish).exceeds_users_reserve)
+        };
+        reaches_it && wish.want.bytes() > 0 && !may_displace(earlier, waiter) && !is_exempt()
     }
 
-    fn find_room(&mut self, waiter: &Entry, mut open: Vec<&Want>, count: usize) -> Decision {
-        open.sort_by_cached_key(|want| {
-            let found = fit(&self.cards[&want.card], waiter, want, &[]);
+    /// A job that starts must leave room for those that others are making way for.
+    fn fits_at_once(&self, waiter: &Entry, wish: &Wish) -> bool {
+        let Card { now, soon, .. } = &self.cards[&wish.card];
+        fit(now, waiter, wish).fits() && fit(soon, waiter, wish).fits()
+    }
+
+    fn find_room(&mut self, waiter: &Entry, mut open: Vec<&Wish>, count: usize) -> Decision {
+        open.sort_by_cached_key(|wish| {
+            let card = &self.cards[&wish.card];
+            let Fit { needed, room, .. } = fit(&card.now, waiter, wish);
             let jobs = self
                 .running
                 .iter()
-                .filter(|it| want_on(it, want.card).is_some());
-            (
-                !found.fits(),
-                found.needed,
-                Reverse(found.room),
-                jobs.count(),
-                want.card,
-            )
+                .filter(|it| it.wish(wish.card).is_some());
+            let lacks_room = !self.fits_at_once(waiter, wish);
+            (lacks_room, needed, Reverse(room), jobs.count(), card.index)
         });
-        let indices = |wants: &[&Want]| wants.iter().map(|it| it.card).collect();
         let best = open[..count].to_vec();
-        if best
-            .iter()
-            .all(|it| fit(&self.cards[&it.card], waiter, it, &[]).fits())
-        {
-            if waiter.stage == Stage::Resting {
-                return Decision::Start(indices(&best));
+        if best.iter().all(|it| self.fits_at_once(waiter, it)) {
+            if waiter.head.stage == Stage::Resting {
+                return Decision::Start(keys(&best));
             }
-            self.let_in(waiter, &best);
-            return match std::mem::replace(&mut self.is_start_due, true) {
-                true => Decision::Next,
-                false => Decision::Start(indices(&best)),
+            self.let_in(waiter, &best, true);
+            return match self.starting.insert(waiter.user) {
+                true => Decision::Start(keys(&best)),
+                false => Decision::Next,
             };
         }
-        let cost = |want: &&Want| {
-            self.victims(waiter, &[want])
+        if waiter.head.stage != Stage::Waiting {
+            return Decision::NoRoom(keys(&best));
+        }
+        let cost = |wish: &&Wish| {
+            self.victims(waiter, &[wish])
                 .map_or(usize::MAX, |it| it.len())
         };
         open.sort_by_cached_key(cost);
-        let Some(victims) = self
-            .victims(waiter, &open[..count])
-            .filter(|_| waiter.stage == Stage::Waiting)
-        else {
-            return Decision::NoRoom(indices(&best));
+        let victims = self.victims(waiter, &open[..count]);
+        let Some(victims) = victims.filter(|it| it.len() + self.leaving.len() > 0) else {
+            return Decision::NoRoom(keys(&best));
         };
-        self.plan.decisions.extend(
-            victims
-                .iter()
-                .map(|id| (*id, Decision::StepAside(waiter.id))),
-        );
-        self.leaving.extend(victims);
-        self.let_in(waiter, &open[..count]);
+        let decisions = victims
+            .iter()
+            .map(|id| (*id, Decision::StepAside(waiter.id())));
+        self.plan.decisions.extend(decisions);
+        self.count_on_leaving(victims);
+        self.let_in(waiter, &open[..count], false);
         Decision::MakingWay(self.leaving.len())
     }
 
-    /// Who must step aside, beside those that are leaving, for all of `wants` to fit.
-    fn victims(&self, waiter: &Entry, wants: &[&Want]) -> Option<Vec<u64>> {
-        let candidates: Vec<&Entry> = self
-            .running
-            .iter()
-            .copied()
-            .filter(|it| may_displace(waiter, it))
-            .collect();
-        let fits =
-            |want: &Want, gone: &[u64]| fit(&self.cards[&want.card], waiter, want, gone).fits();
-        let mut gone = self.leaving.clone();
-        for want in wants {
-            gone.extend(fewest(&self.cards[&want.card], &candidates, &gone, |it| {
-                fits(want, it)
-            })?);
+    /// Who must step aside, beside those that are leaving, for all of `wishes` to fit.
+    fn victims(&self, waiter: &Entry, wishes: &[&Wish]) -> Option<Vec<JobId>> {
+        let may_go = |it: &&Entry| may_displace(waiter, it) && !self.leaving.contains(&it.id());
+        let mut candidates: Vec<&Entry> = self.running.iter().copied().filter(may_go).collect();
+        let fits = |wish: &Wish, gone: &[JobId]| {
+            let rest = self.cards[&wish.card].soon.without(|it| gone.contains(&it));
+            fit(&rest, waiter, wish).fits()
+        };
+        let mut gone = Vec::new();
+        for wish in wishes {
+            let is_enough = |more: &[JobId]| fits(wish, &[&gone, more].concat());
+            let more = victims::fewest(&self.cards[&wish.card].soon, &candidates, is_enough)?;
+            candidates.retain(|it| !more.contains(&it.id()));
+            gone.extend(more);
         }
         // One that goes for a later card may make room on an earlier one too.
-        let chosen = gone[self.leaving.len()..].to_vec();
-        for id in chosen.into_iter().rev() {
-            let others: Vec<u64> = gone.iter().copied().filter(|it| *it != id).collect();
-            if wants.iter().all(|it| fits(it, &others)) {
-                gone = others;
+        let is_enough = |gone: &[JobId]| wishes.iter().all(|it| fits(it, gone));
+        Some(victims::without_the_needless(gone, is_enough))
+    }
+
+    fn let_in(&mut self, waiter: &Entry, wishes: &[&Wish], is_at_once: bool) {
+        for wish in wishes {
+            if let Some(Card { now, soon, .. }) = self.cards.get_mut(&wish.card) {
+                for standing in [soon].into_iter().chain(is_at_once.then_some(now)) {
+                    standing.let_in(waiter.id(), waiter.path, &wish.want);
+                }
             }
         }
-        Some(gone.split_off(self.leaving.len()))
-    }
-
-    fn let_in(&mut self, waiter: &Entry, wants: &[&Want]) {
-        for want in wants {
-            let Some(card) = self.cards.get_mut(&want.card) else {
-                continue;
-            };
-            let reserve = card
-                .promises
-                .reserves
-                .entry(group_of(waiter.path))
-                .or_default();
-            *reserve = want.bytes.max(*reserve);
-            let groups = waiter.path.into_iter().take_while(|id| *id != 0);
-            card.promises
-                .limits
-                .extend(groups.zip(want.limits.into_iter().skip(1)));
-        }
-    }
-}
-
-fn may_displace(waiter: &Entry, job: &Entry) -> bool {
-    let outranks = !waiter.is_preemptible || waiter.priority > job.priority;
-    job.is_preemptible && outranks && waiter.within != Some(job.id)
-}
-
-fn want_on(job: &Entry, card: usize) -> Option<&Want> {
-    job.wants.iter().find(|it| it.card == card)
-}
-
-fn held(card: &Standing, jobs: &[u64]) -> u64 {
-    let theirs = card.processes.iter().filter(|(job, ..)| jobs.contains(job));
-    theirs.map(|it| it.2).fold(0, u64::saturating_add)
-}
-
-/// The fewest of `candidates` that are enough beside `gone`, and of equally few the earliest ones.
-fn fewest(
-    card: &Standing,
-    candidates: &[&Entry],
-    gone: &[u64],
-    is_enough: impl Fn(&[u64]) -> bool,
-) -> Option<Vec<u64>> {
-    let reserve = |job: &Entry| card.promises.reserve(group_of(job.path));
-    let candidates = candidates.iter().filter(|it| !gone.contains(&it.id));
-    let sized: Vec<(u64, u64)> = candidates
-        .map(|it| (it.id, held(card, &[it.id]).max(reserve(it))))
-        .collect();
-    // If any `count` will do that begin with `chosen`, the largest of the `rest` complete them.
-    let can_do = |chosen: &[u64], rest: &[(u64, u64)], count: usize| {
-        let mut rest = rest.to_vec();
-        rest.sort_by_key(|(_, size)| Reverse(*size));
-        let some = chosen
-            .iter()
-            .chain(rest.iter().map(|(id, _)| id))
-            .take(count);
-        is_enough(&gone.iter().chain(some).copied().collect::<Vec<_>>())
-    };
-    can_do(&[], &sized, sized.len()).then_some(())?;
-    let count = (0..=sized.len()).find(|count| can_do(&[], &sized, *count))?;
-    let mut chosen = Vec::new();
-    for (index, (id, _)) in sized.iter().enumerate() {
-        chosen.push(*id);
-        if chosen.len() > count || !can_do(&chosen, &sized[index + 1..], count) {
-            chosen.pop();
-        }
-    }
-    Some(chosen)
-}
-
-struct Fit {
-    /// How much more than now the group would weigh at the least.
-    needed: u64,
-    room: u64,
-    /// Whether that comes out of a reserve above it.
-    is_reserved: bool,
-}
-
-impl Fit {
-    fn fits(&self) -> bool {
-        self.needed <= self.room
-    }
-}
-
-/// What the rule says of a want, once the jobs that are `gone` have ended.
-fn fit(card: &Standing, waiter: &Entry, want: &Want, gone: &[u64]) -> Fit {
-    let left = card
-        .processes
-        .iter()
-        .filter(|(job, ..)| !gone.contains(job));
-    // A reserve counts only while a process is in its group.
-    let tree = Tree {
-        processes: left
-            .map(|(_, path, held)| (*path, Load::plain(*held)))
-            .collect(),
-        ..card.promises.clone()
-    };
-    let level = |depth: usize| {
-        let (groups, limit) = (&waiter.path[..depth], want.limits[depth]);
-        let load = tree.inside(groups);
-        Level {
-            bound: Bound::Ledger(depth),
-            limit,
-            used: load.used,
-            inside: load.weight,
-            reserve: groups.last().map_or(0, |it| tree.reserve(*it)),
-        }
-    };
-    let depth = waiter.path.iter().take_while(|id| **id != 0).count();
-    let mut levels: Vec<Level> = (0..=depth).rev().map(level).collect();
-    let (own, reachable) = (levels[0], card.capacity.saturating_sub(want.headroom));
-    levels.push(Level {
-        inside: levels[depth].inside,
-        ..Level::plain(Bound::Card, reachable, 0)
-    });
-    let needed = if own.reserve >= want.bytes {
-        0
-    } else {
-        want.bytes.saturating_sub(own.inside)
-    };
-    let room = rule::room(levels);
-    Fit {
-        needed,
-        room: room.bytes,
-        is_reserved: needed <= room.reserved,
     }
 }

@@ -1,47 +1,57 @@
-//! One job's way through the queue: it waits, runs, steps aside and waits again.
-
-use std::collections::BTreeMap;
-use std::time::Instant;
+//! One job's dealings with the queue: it publishes, looks and bids. When to do which is for the
+//! job's state to say.
 
 use anyhow::{Result, ensure};
-use vramcap_core::group::{Ask, Entry, Place, ReserveError, Stage, wanted_reserves};
-use vramcap_core::history::LimitHistory;
+use vramcap_core::group::{Ask, Bid, Place, ReserveError, Scene, wanted_reserves};
+use vramcap_core::ledger::{Entry, Head, Stage};
 use vramcap_core::os;
-use vramcap_core::settings::{Key, Origin};
-use vramcap_core::units::{Human, Identity, PerDevice};
+use vramcap_core::settings::{RUN_VARIABLE, warnings};
+use vramcap_core::store::card_key;
+use vramcap_core::units::Identity;
 
-use super::describe;
+use super::asks;
+use super::describe::Situation;
 use super::flags::QueueFlags;
-use super::plan::Decision;
-use super::pressure::{Pressure, own_use};
-use super::readings::Readings;
-use super::reserve::visible;
-use super::ticket::Ticket;
-use super::wait::wait_for;
+use super::footing::{Footing, Rooms};
+use super::plan::{Decision, plan};
+use super::survey::{Survey, Surveyed};
 use crate::cards::Reader;
-use crate::cards::visibility::Numbering;
 use crate::job::Job;
 use crate::process::tree;
 use crate::stderr::say;
 
+const FIRST_READING_US: u64 = 3_000_000;
+
+/// How a bid went.
+pub enum Bidding {
+    Won,
+    /// A rival took the room.
+    Lost,
+    /// The driver did not answer, or this process was stopped meanwhile.
+    Void,
+}
+
 pub struct QueuedJob<'a> {
-    flags: &'a QueueFlags,
     job: &'a Job,
-    ticket: Ticket<'a>,
-    /// Those that CUDA can see, in its order.
-    cards: Vec<Identity>,
-    /// Only with `--gpus`.
-    numbering: Option<Numbering>,
+    place: Place<'a>,
+    entry: Entry,
     arrival_us: u64,
-    /// What it held when it stepped aside, by the card's index in the root.
-    last_held: BTreeMap<usize, u64>,
-    pressure: Pressure,
+    survey: Survey<'a>,
+    surveyed: Option<Surveyed<'a>>,
+    asks: Vec<Ask>,
+    /// That of the budgets, when the entry's wishes were worked out from the asks.
+    generation: Option<u64>,
+    /// As of the last look.
+    scene: Scene,
+    footing: Footing,
+    rooms: Rooms,
 }
 
 impl<'a> QueuedJob<'a> {
-    /// None for a job that asks nothing of the queue. `within` is as in [`Entry`].
+    /// None for a job that asks nothing of the queue. For a run inside another, `within` is as in
+    /// [`Head`].
     pub fn new(
-        flags: &'a QueueFlags,
+        flags: &QueueFlags,
         job: &'a Job,
         reader: &'a Reader,
         within: Option<u64>,
@@ -57,179 +67,245 @@ impl<'a> QueuedJob<'a> {
             "--preemptible needs /proc, to find the job's processes"
         );
         let place = Place::of(chain).ok_or(ReserveError::NoRoot)?;
-        let entry = Entry {
+        let head = Head {
             id: if flags.preemptible {
                 settings.from_run.job
             } else {
-                os::unique_number()
+                settings.from_run.run
             },
+            since_us: os::now_us(),
+            within: within.unwrap_or(0),
+            priority: flags.priority.unwrap_or(0),
+            gpus: flags.gpus.unwrap_or(0),
             stage: if flags.waits() {
                 Stage::Waiting
             } else {
                 Stage::Asking
             },
-            path: chain.path_to(0),
-            priority: flags.priority.unwrap_or(0),
             is_preemptible: flags.preemptible,
-            within,
-            since_us: os::now_us(),
-            command: (os::pid_namespace(), 0),
+            is_nested: within.is_some(),
+        };
+        let entry = Entry {
+            head,
+            user: place.machine.user(),
+            path: chain.path(),
             ..Entry::default()
         };
+        place.leave();
         // In line from now on: starting the driver takes longer for some than for others.
         place.publish(&entry);
-        let cards = visible(reader, &settings.reserve.0)?;
-        let (gpus, seen) = (usize::from(flags.gpus.unwrap_or(0)), cards.len());
-        ensure!(
-            gpus <= seen,
-            "--gpus {gpus} asks for more cards than the {seen} that CUDA can see"
-        );
-        let numbering = flags.gpus.map(|_| Numbering::read(reader));
-        let readings = Readings::new(place.queue, reader, &cards)?;
         Ok(Some(Self {
-            flags,
             job,
-            arrival_us: entry.since_us,
-            ticket: Ticket::new(entry, place, chain, readings),
-            cards,
-            numbering,
-            last_held: BTreeMap::new(),
-            pressure: Pressure::default(),
+            place,
+            entry,
+            arrival_us: head.since_us,
+            survey: Survey::begin(reader, flags.gpus),
+            surveyed: None,
+            asks: Vec::new(),
+            generation: None,
+            scene: Scene::default(),
+            footing: Footing::default(),
+            rooms: Rooms::default(),
         }))
     }
 
-    /// Gets the job its cards and reserves. False, after saying why, if it cannot have them.
-    ///
-    /// It keeps its place until its command has started, so that the next one does not start first.
-    pub fn wait(&mut self) -> Result<bool> {
-        let (chain, started) = (self.ticket.chain, Instant::now());
-        let wanted = wanted_reserves(chain, &self.job.settings);
-        for (link, sizes) in wanted.iter().filter(|(link, _)| *link > 0) {
-            let mut asks = Ask::each(*link, sizes, &self.cards);
-            asks.retain(|it| it.present(chain).is_none());
-            if !asks.is_empty() && !self.wait_for(&asks, None, started)? {
-                return Ok(false);
-            }
+    pub fn is_preemptible(&self) -> bool {
+        self.entry.head.is_preemptible
+    }
+
+    /// The plan's word for a job that has yet to start. A [`ReserveError`] is one that no waiting
+    /// would cure.
+    pub fn look_while_waiting(&mut self, stage: Stage) -> Result<Decision> {
+        self.entry.head.stage = stage;
+        if self.surveyed.is_none() {
+            self.place.publish(&self.entry);
+            self.surveyed = self.survey.poll(self.place, &self.job.settings.reserve.0)?;
         }
-        let own = wanted.iter().find(|(link, _)| *link == 0);
-        let asks = self.own_asks(own.map(|(_, sizes)| *sizes));
-        self.wait_for(&asks, self.flags.gpus.map(usize::from), started)
-    }
-
-    /// For one group's `asks`, on `gpus` of their cards or on all.
-    fn wait_for(&mut self, asks: &[Ask], gpus: Option<usize>, started: Instant) -> Result<bool> {
-        let Ticket { entry, chain, .. } = &mut self.ticket;
-        entry.path = chain.path_to(asks.first().map_or(0, |it| it.link));
-        (entry.gpus, entry.since_us) = (gpus, self.arrival_us);
-        wait_for(&mut self.ticket, asks, &self.last_held, self.flags, started)
-    }
-
-    /// One for each card that it may use, whether or not it wants a reserve there.
-    fn own_asks(&self, sizes: Option<&PerDevice>) -> Vec<Ask> {
-        let (settings, nothing) = (&self.job.settings, PerDevice::everywhere(0));
-        let mut asks = Ask::each(0, sizes.unwrap_or(&nothing), &self.cards);
-        if self.flags.gpus.is_none() {
-            let is_left_out = |card: &&Identity| sizes.is_some_and(|it| !it.covers(card));
-            let others = self.cards.iter().filter(is_left_out);
-            asks.extend(Ask::each(0, &nothing, others));
-        }
-        let is_declared = settings.reserve == <_>::default();
-        if !is_declared {
-            self.say_if_shared(&asks);
-        } else if self.last_held.is_empty() {
-            // What `set` has made of a declared reserve stands.
-            for ask in asks.iter_mut().filter(|it| it.bytes > 0) {
-                ask.bytes = ask.present(self.ticket.chain).unwrap_or(ask.bytes);
-            }
-        }
-        asks
-    }
-
-    fn say_if_shared(&self, asks: &[Ask]) {
-        let settings = &self.job.settings;
-        let is_inherited = self.ticket.entry.within.is_some()
-            && settings.origins.get(&Key::Reserve) != Some(&Origin::Flag);
-        let mut asks = asks.iter().filter(|it| it.bytes > 0 && !is_inherited);
-        let shared = asks.find_map(|it| it.present(self.ticket.chain).filter(|it| *it > 0));
-        if let Some((size, name)) = shared.map(Human).zip(settings.group.as_ref()) {
-            say(format_args!(
-                "group {name:?} already has a reserve of {size}, which this job shares with all \
-                 others in it; `--group {name}/NAME` gives each job its own"
-            ));
-        }
-    }
-
-    /// The UUIDs of the cards that `--gpus` has got, in the order in which CUDA showed them.
-    pub fn picked(&self) -> Option<Vec<String>> {
-        let wants = self.flags.gpus.map(|_| &self.ticket.entry.wants)?.iter();
-        let got: Vec<_> = wants.filter_map(|it| self.ticket.card(it.card)).collect();
-        let uuids = self.cards.iter().map(|it| it.uuid.clone());
-        Some(
-            uuids
-                .filter(|uuid| got.iter().any(|it| it.uuid == *uuid))
-                .collect(),
-        )
-    }
-
-    /// The variables that show the command only those cards.
-    pub fn variables(&self) -> Vec<(&'static str, String)> {
-        let both = self.numbering.as_ref().zip(self.picked());
-        both.map_or(Vec::new(), |(numbering, picked)| {
-            numbering.showing(&picked).into()
-        })
-    }
-
-    pub fn started(&mut self, command: i32) {
-        self.pressure = Pressure::default();
-        let entry = &mut self.ticket.entry;
-        (entry.stage, entry.since_us) = (Stage::Running, os::now_us());
-        entry.command.1 = command as u32;
-        self.ticket.publish();
-    }
-
-    /// Shows that this `run` is alive, and says whether the job must step aside now.
-    pub fn tick(&mut self) -> bool {
-        if !self.flags.preemptible || self.ticket.entry.stage != Stage::Running {
-            self.ticket.publish();
-            return false;
-        }
-        let decision = self.ticket.look();
-        let due = self.pressure.follow(&self.ticket, decision);
-        due.inspect(|it| self.begin_to_step_aside(it)).is_some()
-    }
-
-    fn begin_to_step_aside(&mut self, decision: &Decision) {
-        let ticket = &mut self.ticket;
-        let reason = describe::step_aside(ticket, decision);
-        say(format_args!("stepping aside {reason}"));
-        let is_for_others = self.pressure.is_from_other_programs();
-        ticket
-            .place
-            .note_step_aside(&ticket.entry, is_for_others, &reason);
-        let held = |(index, card)| (index, own_use(&ticket.entry, &card));
-        self.last_held = ticket.standings().into_iter().map(held).collect();
-        ticket.entry.stage = Stage::SteppingAside;
-        ticket.publish();
-    }
-
-    /// The job's processes have ended. It goes back to where it stood in the queue.
-    pub fn stepped_aside(&mut self) {
-        let Ticket {
-            entry,
-            place,
-            chain,
-            ..
-        } = &mut self.ticket;
-        chain.sweep();
-        if place.queue.release(entry) {
-            for card in chain.own_group().cards().all() {
-                LimitHistory(card).note_reserve(0);
-            }
-        }
-        entry.command.1 = 0;
-        entry.stage = match self.pressure.is_from_other_programs() {
-            true => Stage::Resting,
-            false => Stage::Waiting,
+        let Some(Surveyed { readings, .. }) = &mut self.surveyed else {
+            return Ok(Decision::Unread);
         };
+        readings.keep_fresh();
+        let is_read = readings.are_sound();
+        self.work_out_wishes()?;
+        if !is_read {
+            // It cannot bid, so nobody should wait or step aside for it. A first reading takes a
+            // moment, and must not cost it its place.
+            if os::now_us() - self.arrival_us > FIRST_READING_US {
+                self.entry.head.stage = Stage::Resting;
+            }
+            self.place.publish(&self.entry);
+            return Ok(Decision::Unread);
+        }
+        Ok(self.look(|_, _| ()).unwrap_or(Decision::Next))
+    }
+
+    /// `vramcap set` or an edit of the policy may have changed what it can ask for.
+    fn work_out_wishes(&mut self) -> Result<(), ReserveError> {
+        let (chain, settings, head) = (self.job.chain(), &self.job.settings, self.entry.head);
+        let cards = self.surveyed.as_ref().map_or(&[][..], |it| &it.cards);
+        let asks = asks::of(chain, settings, cards, (head.gpus > 0, head.is_nested));
+        if self.asks.is_empty() && !asks::is_inherited(settings, head.is_nested) {
+            asks::warning_if_shared(chain, settings, &asks).inspect(|it| say(it));
+        }
+        if self.generation.replace(chain.generation()) != self.generation || asks != self.asks {
+            self.entry.wishes = asks::wishes(chain, &asks, self.entry.gpus())?;
+            self.rooms.ask_for(&mut self.entry);
+            self.asks = asks;
+        }
+        Ok(())
+    }
+
+    /// The plan's word for a job that has started, if it has one. `doubt` is as in
+    /// [`Footing::follow`].
+    pub fn look_while_running(
+        &mut self,
+        stage: Stage,
+        doubt: impl Fn(&Identity) -> u64,
+    ) -> Option<Decision> {
+        self.entry.head.stage = stage;
+        if !self.entry.head.is_preemptible || stage != Stage::Running {
+            self.place.publish(&self.entry);
+            return None;
+        }
+        self.surveyed.as_mut()?.readings.keep_fresh();
+        if self.generation.replace(self.job.chain().generation()) != self.generation {
+            self.follow_headroom();
+        }
+        let mut footing = std::mem::take(&mut self.footing);
+        let decision = self.look(|scene, entry| footing.follow(scene, entry, doubt));
+        self.footing = footing;
+        decision
+    }
+
+    fn follow_headroom(&mut self) {
+        let chain = self.job.chain();
+        let Ok(budgets) = chain.budgets() else { return };
+        for card in self.surveyed.iter().flat_map(|it| &it.cards) {
+            let mut wishes = self.entry.wishes.iter_mut();
+            if let Some(wish) = wishes.find(|it| it.card == card_key(card)) {
+                wish.want.headroom = chain.in_force(&budgets, &[], card).own.headroom;
+            }
+        }
+    }
+
+    /// `learn` may change what the entry says from the next look on.
+    fn look(&mut self, learn: impl FnOnce(&Scene, &mut Entry)) -> Option<Decision> {
+        self.place.publish(&self.entry);
+        self.scene = self.place.look(&self.entry);
+        let (mut plan, id, published) = (plan(&self.scene), self.entry.id(), self.entry.clone());
+        learn(&self.scene, &mut self.entry);
+        for wish in &mut self.entry.wishes {
+            wish.holds_up = plan.holds_up.remove(&(id, wish.card)).unwrap_or_default();
+        }
+        if self.entry != published {
+            self.place.publish(&self.entry);
+        }
+        plan.decisions.remove(&id)
+    }
+
+    /// Takes the job's reserves on these cards, if the rule grants them.
+    pub fn bid(&mut self, cards: &[u64]) -> Result<Bidding, ReserveError> {
+        let (chain, machine) = (self.job.chain(), self.place.machine);
+        let Some(Surveyed { readings, .. }) = &mut self.surveyed else {
+            return Ok(Bidding::Void);
+        };
+        self.place.publish(&self.entry);
+        machine.arrive();
+        let is_picked = |ask: &&Ask| cards.contains(&card_key(&ask.card));
+        let reserves = || self.asks.iter().filter(is_picked).filter(|it| it.bytes > 0);
+        let missing = reserves().filter(|it| it.bytes > it.present(chain).unwrap_or(0));
+        let bid = Bid::new(chain, &chain.budgets()?, missing)?;
+        let bidding = match bid.place(|card| readings.free_now(card)) {
+            Ok(()) if self.place.keeps_reserves() => Bidding::Won,
+            Ok(()) | Err(ReserveError::Unread(_)) => Bidding::Void,
+            Err(why) if why.is_temporary() => Bidding::Lost,
+            Err(why) => return Err(why),
+        };
+        match bidding {
+            Bidding::Won if reserves().next().is_some() => {
+                warnings::on_notice(machine.post_all()).iter().for_each(say);
+            }
+            Bidding::Won => {}
+            _ => self.place.leave(),
+        }
+        Ok(bidding)
+    }
+
+    /// Those of the cards that it can see which have these keys, in CUDA's order.
+    fn picked(&self, cards: &[u64]) -> impl Iterator<Item = &Identity> {
+        let visible = self.surveyed.iter().flat_map(|it| &it.cards);
+        visible.filter(|it| cards.contains(&card_key(it)))
+    }
+
+    /// The UUIDs of those, for a job that is shown no others.
+    pub fn shown(&self, cards: &[u64]) -> Option<Vec<String>> {
+        let uuids = self.picked(cards).map(|it| it.uuid.clone());
+        self.entry.gpus().map(|_| uuids.collect())
+    }
+
+    /// The variables that tell the command which cards it has.
+    pub fn variables(&self, cards: &[u64]) -> Result<Vec<(&'static str, String)>> {
+        let (settings, mut variables) = (&self.job.settings, Vec::new());
+        let numbering = self.surveyed.as_ref().and_then(|it| it.numbering.as_ref());
+        if let Some((numbering, shown)) = numbering.zip(self.shown(cards)) {
+            variables.extend(numbering.showing(&shown));
+        }
+        let has_own_reserve = self.asks.iter().any(|it| it.bytes > 0)
+            && !asks::is_inherited(settings, self.entry.head.is_nested);
+        if has_own_reserve || numbering.is_some() {
+            let mut from_run = settings.from_run.clone();
+            from_run.cards = self
+                .picked(cards)
+                .map(|it| (it.uuid.clone(), it.index))
+                .collect();
+            variables.push((RUN_VARIABLE, serde_json::to_string(&from_run)?));
+        }
+        Ok(variables)
+    }
+
+    /// Its command is running on these cards.
+    pub fn started(&mut self, cards: &[u64], command: i32) {
+        let entry = &mut self.entry;
+        entry.wishes.retain(|it| cards.contains(&it.card));
+        (entry.head.stage, entry.head.since_us) = (Stage::Running, os::now_us());
+        self.footing = Footing::default();
+        self.footing.follow(&self.scene, entry, |_| 0);
+        self.place.note_start(command as u32);
+        self.place.publish(entry);
+    }
+
+    /// Gives its reserves back, and goes to where it stood in the queue.
+    pub fn go_back(&mut self) {
+        self.place.leave();
+        (self.entry.head.since_us, self.generation) = (self.arrival_us, None);
+    }
+
+    fn situation(&self) -> Situation<'_> {
+        Situation {
+            chain: self.job.chain(),
+            place: self.place,
+            scene: &self.scene,
+            entry: &self.entry,
+            asks: &self.asks,
+        }
+    }
+
+    /// Says in `status` what it waits for, and gives that as the rest of a sentence.
+    pub fn note_wait(&self, decision: &Decision) -> String {
+        let (awaited, why) = self.situation().wait(decision);
+        self.place.say_what_it_waits_for(awaited, &why);
+        why
+    }
+
+    /// The same for whom it steps aside for.
+    pub fn note_step_aside(&mut self, decision: &Decision) -> String {
+        let reason = self.situation().step_aside(decision);
+        let is_for_other_programs = matches!(decision, Decision::GiveBack(_));
+        self.place
+            .note_step_aside(&self.entry, is_for_other_programs, &reason);
+        self.rooms = self.footing.room_to_wait_for(&self.scene, &self.entry);
+        self.entry.head.stage = Stage::SteppingAside;
+        self.place.publish(&self.entry);
+        reason
     }
 }

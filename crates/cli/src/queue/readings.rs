@@ -1,52 +1,73 @@
-//! What the cards really have free, for the queue. One job reads that for all.
+//! What the cards really have free, for the queue. One job reads that for all of its root.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use vramcap_core::group::{OtherUsers, Queue};
-use vramcap_core::ledger::CardEntry;
-use vramcap_core::settings::UserBudget;
+use vramcap_core::group::{Place, Unread};
+use vramcap_core::ledger::{self, CardEntry, Machine};
+use vramcap_core::os;
 use vramcap_core::units::Identity;
 
-use crate::cards::{Pending, Reader};
+use crate::cards::{Card, Pending, Reader};
 
 /// An answer that takes longer is picked up at a later call.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// A bid that waits for longer is given up, and made again.
+const PATIENCE_OF_A_BID: Duration = Duration::from_millis(500);
+/// Between tries after a failure.
+const RETRY_PAUSE: Duration = Duration::from_millis(300);
+/// A reading that is older than this is no ground for a start.
+const READING_LASTS_US: u64 = 3_000_000;
 
 pub struct Readings<'a> {
-    queue: Queue<'a>,
+    machine: Machine<'a>,
     reader: &'a Reader,
-    other_users: OtherUsers,
-    /// Those that this job can see, in the root.
+    /// Those that this job can see and that have a free figure, in the root.
     cards: Vec<CardEntry<'a>>,
     under_way: Option<Reading>,
+    /// When this job is to read them itself: at first, and after a failure.
+    own_due: Option<Instant>,
 }
 
 struct Reading {
-    held_before: Vec<u64>,
+    on_record_before: Vec<u64>,
     free: Pending<Vec<Option<u64>>>,
 }
 
 impl<'a> Readings<'a> {
-    /// Waits for a first reading.
-    pub fn new(queue: Queue<'a>, reader: &'a Reader, cards: &[Identity]) -> Result<Self> {
-        let in_root = cards.iter().map(|it| queue.0.cards().register(it));
-        let readings = Self {
-            queue,
+    pub fn new(place: Place<'a>, reader: &'a Reader, cards: &[Card]) -> Result<Self> {
+        let with_figure = cards.iter().filter(|it| it.others.is_some());
+        let in_root = with_figure.map(|it| place.queue.0.cards().register(&it.identity()));
+        let cards = in_root.collect::<Result<Vec<_>, _>>()?;
+        Ok(Self {
+            machine: place.machine,
             reader,
-            other_users: OtherUsers::of(&UserBudget::load()?),
-            cards: in_root.collect::<Result<_, _>>()?,
+            own_due: (!cards.is_empty()).then(Instant::now),
+            cards,
             under_way: None,
-        };
-        let Reading { held_before, free } = readings.ask();
-        readings.note(&held_before, free.wait());
-        Ok(readings)
+        })
     }
 
-    /// What is free now, less what is kept for other users. This waits for the driver.
-    pub fn within_reach(&self, card: &Identity) -> Option<u64> {
-        self.other_users
-            .leave(|| card.clone(), || self.reader.free_now(&card.uuid))
+    /// Whether the plan rests on what the cards have now.
+    pub fn are_sound(&self) -> bool {
+        let age = |it: &CardEntry| os::now_us().abs_diff(ledger::Readings(*it).read_us());
+        self.own_due.is_none() && self.cards.iter().all(|it| age(it) < READING_LASTS_US)
+    }
+
+    /// What one card has free, for a bid.
+    pub fn free_now(&mut self, card: &Identity) -> Result<Option<u64>, Unread> {
+        if !self.cards.iter().any(|it| it.identity().uuid == card.uuid) {
+            return Ok(None);
+        }
+        let answer = self
+            .reader
+            .free(vec![card.uuid.clone()])
+            .within(PATIENCE_OF_A_BID);
+        let free = answer.and_then(|it| it.ok()?.pop()?);
+        if free.is_none() {
+            self.own_due = Some(Instant::now());
+        }
+        free.map(Some).ok_or(Unread)
     }
 
     /// Takes a reading if one is due. A driver that hangs does not hold this up.
@@ -56,35 +77,45 @@ impl<'a> Readings<'a> {
             return;
         };
         match reading.free.within(PATIENCE) {
-            Some(free) => self.note(&reading.held_before, free),
+            Some(free) => self.note(&reading.on_record_before, free.unwrap_or_default()),
             None => self.under_way = Some(reading),
         }
     }
 
     fn is_due(&self) -> bool {
         // Every card is asked about, since that also marks it as read.
-        let cards = self.cards.iter();
-        cards.filter(|it| self.queue.is_reading_due(**it)).count() > 0
+        let by_turn = || {
+            self.cards
+                .iter()
+                .filter(|it| ledger::Readings(**it).is_due())
+                .count()
+                > 0
+        };
+        self.own_due.map_or_else(by_turn, |it| it <= Instant::now())
+    }
+
+    fn on_record(&self, card: &CardEntry) -> u64 {
+        self.machine.standing(*card).on_record()
     }
 
     fn ask(&self) -> Reading {
         let uuids = self.cards.iter().map(|it| it.identity().uuid).collect();
         Reading {
-            held_before: self.cards.iter().map(CardEntry::held).collect(),
+            on_record_before: self.cards.iter().map(|it| self.on_record(it)).collect(),
             free: self.reader.free(uuids),
         }
     }
 
-    fn note(&self, held_before: &[u64], free: Result<Vec<Option<u64>>>) {
-        let each = self.cards.iter().zip(held_before);
-        for ((card, held_before), free) in each.zip(free.unwrap_or_default()) {
-            let Some(free) = free else { continue };
-            let identity = card.identity();
-            let free = free.min(identity.real_total);
-            let held = card.held().max(*held_before);
-            let others = (identity.real_total - free).saturating_sub(held);
-            let outside = others.saturating_add(self.other_users.unused(&identity));
-            self.queue.note_reading(*card, free, outside);
+    fn note(&mut self, on_record_before: &[u64], free: Vec<Option<u64>>) {
+        let free: Vec<u64> = free.into_iter().flatten().collect();
+        if free.len() < self.cards.len() {
+            self.own_due = Some(Instant::now() + RETRY_PAUSE);
+            return;
         }
+        for ((card, before), free) in self.cards.iter().zip(on_record_before).zip(free) {
+            let (taken, on_record) = (card.real_total().saturating_sub(free), self.on_record(card));
+            ledger::Readings(*card).note_outside(taken.saturating_sub(on_record.max(*before)));
+        }
+        self.own_due = None;
     }
 }

@@ -4,16 +4,17 @@ use anyhow::{Context, Result};
 use vramcap_core::group::ReserveError;
 use vramcap_core::units::{Identity, PerDevice};
 
-use crate::cards::{Card, Reader};
+use crate::cards::Card;
 use crate::stderr::say;
 
-/// The cards that CUDA can see. Says which of those in `sizes` are not among them.
-pub fn visible(reader: &Reader, sizes: &PerDevice) -> Result<Vec<Identity>> {
-    let cards = reader
-        .cards()
-        .wait()
-        .context("a reserve, --gpus or --preemptible needs a GPU, or --simulate")?;
-    let cards: Vec<Identity> = cards.iter().map(Card::identity).collect();
+/// Those of the cards that CUDA can see, if it has `found` any. Says which of the cards in `sizes`
+/// are not among them.
+pub fn identities(
+    found: Result<Vec<Card>>,
+    sizes: &PerDevice,
+) -> Result<(Vec<Card>, Vec<Identity>)> {
+    let found = found.context("a reserve, --gpus or --preemptible needs a GPU, or --simulate")?;
+    let cards: Vec<Identity> = found.iter().map(Card::identity).collect();
     for device in sizes
         .selectors()
         .filter(|it| !cards.iter().any(|card| it.matches(card)))
@@ -22,12 +23,12 @@ pub fn visible(reader: &Reader, sizes: &PerDevice) -> Result<Vec<Identity>> {
             "reserve names device {device}, which is not visible"
         ));
     }
-    Ok(cards)
+    Ok((found, cards))
 }
 
 /// Says why there is no room. Any other cause is a failure of ours, and is handed back.
 pub fn refused(why: ReserveError) -> Result<()> {
-    match why.is_temporary() || matches!(why, ReserveError::Never(..)) {
+    match why.is_for_lack_of_room() {
         true => say(why.as_refusal()),
         false => return Err(why.into()),
     }

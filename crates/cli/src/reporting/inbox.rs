@@ -11,8 +11,6 @@ use vramcap_core::os;
 use vramcap_core::store::StateDir;
 use vramcap_core::units::lineage;
 
-use crate::process::tree;
-
 const PREFIX: &str = ".python-";
 const MOST_NOTES: usize = 64;
 const LONGEST_FILE: u64 = 1 << 20;
@@ -85,7 +83,7 @@ impl Inbox {
         for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
             let name = entry.file_name().into_string().unwrap_or_default();
             let pid = name.split_once('-').and_then(|(pid, _)| pid.parse().ok());
-            if pid.is_none_or(tree::has_ended) {
+            if pid.is_none_or(os::has_ended) {
                 let _ = fs::remove_file(entry.path());
             }
         }

@@ -6,12 +6,15 @@ use std::ffi::OsStr;
 
 use procfs::ProcError;
 use procfs::process::Process;
-use vramcap_core::group::{self, UNNAMED_PREFIX};
-use vramcap_core::ledger::Ledger;
+use vramcap_core::group::{self, Scene, UNNAMED_PREFIX};
+use vramcap_core::ledger::{Entry, Ledger};
+use vramcap_core::os;
 use vramcap_core::settings::{Settings, UNLIMITED, UserBudget};
 use vramcap_core::store::{ROOT, StateDir};
 use vramcap_core::units::lineage;
 use vramcap_report::{Device, Holder, Neighbour, Report, Snapshot, Waiting};
+
+use crate::queue::plan;
 
 const MOST_NEIGHBOURS: usize = 64;
 const MOST_MEMBERS: usize = 16;
@@ -22,7 +25,7 @@ pub fn add(report: &mut Report, own: &Ledger, settings: &Settings) {
     let root = StateDir::new(&group::root_dir(settings, &user)).open(ROOT);
     let root = root.ok().flatten().map(Ledger::from);
     report.waiting = root
-        .and_then(|root| waiting(&root, own))
+        .and_then(|root| waiting(&root, own, &user))
         .filter(|_| own.members().iter().next().is_none());
     // Opening every group is slow, and only these two need an explanation.
     if report.waiting.is_none() && report.devices.iter().all(|it| it.refusals == 0) {
@@ -115,18 +118,27 @@ fn has_lost_its_run(name: &str, members: &[Holder]) -> bool {
     pid.is_some_and(is_gone) && members.iter().all(is_ours)
 }
 
-fn waiting(root: &Ledger, own: &Ledger) -> Option<Waiting> {
+fn waiting(root: &Ledger, own: &Ledger, policy: &UserBudget) -> Option<Waiting> {
     let waiters = group::Queue(root).waiters();
-    let place = waiters.iter().position(|it| it.group == own.id())?;
-    let ahead = waiters[..place].iter().map(|it| Holder {
-        name: it.label.clone(),
-        pid: Some(it.pid),
-        label: None,
-        bytes: it.reserve,
-    });
+    let waiter = waiters.iter().find(|it| it.group == own.id())?;
+    let mut scene = Scene::from_outside(Some(root), policy);
+    scene.narrow_to(waiter.entry.wishes.iter().map(|it| it.card).collect());
+    let describe = |entry: &Entry| {
+        let named = waiters.iter().find(|it| it.entry.id() == entry.id());
+        let nameless = || format!("a job of user {}", os::user_name(entry.user));
+        Holder {
+            name: named.map_or_else(nameless, |it| it.label.clone()),
+            pid: named.map(|it| it.pid),
+            label: None,
+            bytes: entry.bytes(),
+        }
+    };
+    let ahead = plan::line(&scene)
+        .into_iter()
+        .take_while(|it| it.id() != waiter.entry.id());
     Some(Waiting {
-        reserve: waiters[place].reserve,
-        waits_for: waiters[place].waits_for.clone(),
-        ahead: ahead.collect(),
+        reserve: waiter.entry.bytes(),
+        waits_for: waiter.waits_for.clone(),
+        ahead: ahead.map(describe).collect(),
     })
 }

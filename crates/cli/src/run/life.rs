@@ -1,226 +1,239 @@
-//! A job's life under `run`: it waits for room, runs, and ends or steps aside.
+//! The loop that takes a job through its states. It finds the events and does the actions, and decides
+//! nothing. No step waits long for the driver or for stderr, so signals are always answered.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use libc::{SIGKILL, SIGTERM, pid_t};
-use vramcap_core::settings::LogLevel;
-use vramcap_report::Exit;
 
+use super::attempt::Attempt;
 use super::lookout::Lookout;
-use super::orphans;
+use super::state::{Action, End, Event, Manner, State};
 use crate::cards::Reader;
 use crate::job::Job;
-use crate::process::{Relayed, Role, Supervisor, descriptors};
-use crate::queue::QueuedJob;
+use crate::process::{HeldSignals, descriptors};
+use crate::queue::plan::Decision;
+use crate::queue::{Bidding, QueuedJob};
 use crate::stderr::say;
 
-const SUCCESS: Exit = Exit::Code(0);
 const TICK: Duration = Duration::from_millis(250);
+/// While processes are being ended, or the job is about to start.
+const QUICK_TICK: Duration = Duration::from_millis(20);
+/// For a job with many ahead of it. A look reads every entry, so a long queue must not look often.
+const SLOW_TICK: Duration = Duration::from_millis(800);
+const MANY_AHEAD: usize = 8;
+/// How often a waiter works out anew what it says in `status`, while the plan's word is the same.
+const SENTENCE_LASTS: Duration = Duration::from_secs(2);
 
-/// Whether to wait for descendants once the command has ended.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Wait {
-    No,
-    /// For the sake of a report or a gate, which must not make the job harder to end.
-    UntilSignalled,
-    /// The descendants are the job, and get to shut down in their own time.
-    Yes,
-}
-
-pub struct Manner {
-    pub wait: Wait,
-    /// Between SIGTERM and SIGKILL.
-    pub grace: Duration,
-    pub kills_orphans: bool,
-    /// Whether a command that has stepped aside is started again.
-    pub may_restart: bool,
-}
-
-/// How a job came to its end.
-pub enum Outcome {
-    /// With a sentence for each descendant that escaped the cap.
-    Ended(Exit, Vec<String>),
-    SteppedAside(Exit),
-    NoRoom,
-    CannotStart(io::Error),
-}
+/// Why the command could not be executed.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct CannotStart(pub io::Error);
 
 pub struct Life<'a> {
-    pub job: &'a Job,
-    pub manner: Manner,
-    pub reader: Arc<Reader>,
-    pub queued: Option<QueuedJob<'a>>,
+    job: &'a Job,
+    manner: Manner,
+    reader: Arc<Reader>,
+    queued: Option<QueuedJob<'a>>,
+    command: Box<dyn Fn() -> Command + 'a>,
+    /// Called at the first start. Threads that it makes get none of the job's signals.
+    on_start: Option<Box<dyn FnOnce() + 'a>>,
+    state: State,
+    born: Instant,
+    /// It must end before the signals that it widens are let go.
+    attempt: Option<Attempt<'a>>,
+    signals: HeldSignals,
+    /// What it last said that it waits for, and when.
+    said: Option<(Decision, Instant)>,
+    strays: Vec<String>,
 }
 
-impl Life<'_> {
-    /// Waits for room and runs the command, and does both again each time that it has stepped aside.
-    /// `on_start` is called at the first start; threads that it makes get none of the job's signals.
-    pub fn see_through(
-        mut self,
-        command: impl Fn() -> Command,
-        on_start: impl FnOnce(),
-    ) -> Result<Outcome> {
-        let (mut on_start, mut strays) = (Some(on_start), Vec::new());
+impl<'a> Life<'a> {
+    /// From now on, a signal that asks to end is the job's to answer.
+    pub fn new(
+        job: &'a Job,
+        manner: Manner,
+        (reader, queued): (Arc<Reader>, Option<QueuedJob<'a>>),
+        command: impl Fn() -> Command + 'a,
+        on_start: impl FnOnce() + 'a,
+    ) -> Self {
+        Self {
+            job,
+            manner,
+            reader,
+            queued,
+            command: Box::new(command),
+            on_start: Some(Box::new(on_start)),
+            state: State::first(),
+            born: Instant::now(),
+            attempt: None,
+            signals: HeldSignals::hold_those_that_end(),
+            said: None,
+            strays: Vec::new(),
+        }
+    }
+
+    /// Also gives a sentence for each descendant that escaped the cap.
+    pub fn see_through(mut self) -> Result<(End, Vec<String>)> {
+        let mut pause = Duration::ZERO;
         loop {
-            let mut command = command();
-            if let Some(queued) = &mut self.queued {
-                if !queued.wait()? {
-                    return Ok(Outcome::NoRoom);
-                }
-                command.envs(queued.variables());
+            self.take_signal(pause)?;
+            self.follow_processes()?;
+            if let State::Ended(end) = self.state {
+                self.end_attempt();
+                return Ok((end, self.strays));
             }
-            let supervisor = match Supervisor::start(command, Role::StandIn) {
-                Ok(supervisor) => supervisor,
-                Err(error) => return Ok(Outcome::CannotStart(error)),
+            let decision = self.look()?;
+            self.handle(Event::Planned(decision.clone()))?;
+            self.job.chain().machine().tend();
+            pause = match (self.state, decision) {
+                (State::Ended(_), _) => Duration::ZERO,
+                (State::Clearing { .. } | State::SteppingAside { .. }, _) => QUICK_TICK,
+                (State::Waiting(_), Some(Decision::Start(_) | Decision::Next)) => QUICK_TICK,
+                (State::Waiting(_), Some(Decision::Unread)) if self.said.is_none() => QUICK_TICK,
+                (State::Waiting(_), Some(Decision::Behind(MANY_AHEAD..))) => SLOW_TICK,
+                _ => TICK,
             };
-            if let Some(queued) = &mut self.queued {
-                queued.started(supervisor.command());
-            }
-            on_start.take().into_iter().for_each(|it| it());
-            if !self.manner.may_restart {
-                // The verdict is still to be said.
-                descriptors::release_all_but(libc::STDERR_FILENO);
-            }
-            let picked = self.queued.as_ref().and_then(QueuedJob::picked);
-            let lookout = Lookout::start(self.job, self.reader.clone(), picked);
-            let attempt = Attempt {
-                life: &mut self,
-                supervisor,
-                lookout: &lookout,
-                asked_to_end: None,
-            };
-            let ending = attempt.see_to_the_end();
-            strays.extend(lookout.finish());
-            match (ending, &mut self.queued) {
-                (Ending::Final(exit), _) => return Ok(Outcome::Ended(exit, strays)),
-                (Ending::Aside(_), Some(queued)) if self.manner.may_restart => {
-                    queued.stepped_aside()
-                }
-                (Ending::Aside(exit), _) => return Ok(Outcome::SteppedAside(exit)),
-            }
         }
     }
-}
 
-enum Ending {
-    Final(Exit),
-    /// The queue had us end the job.
-    Aside(Exit),
-}
-
-/// One start of the command. Signals are held throughout, so nothing here waits for the driver.
-struct Attempt<'s, 'a> {
-    life: &'s mut Life<'a>,
-    supervisor: Supervisor,
-    lookout: &'s Lookout,
-    asked_to_end: Option<Relayed>,
-}
-
-impl Attempt<'_, '_> {
-    fn see_to_the_end(mut self) -> Ending {
-        let wait = self.life.manner.wait;
-        let exit = loop {
-            match self.supervisor.exit() {
-                Some(exit) => break exit,
-                None if self.must_step_aside() => return self.step_aside(),
-                None => self.follow(TICK),
-            }
+    fn take_signal(&mut self, time: Duration) -> Result<()> {
+        let signal = match &mut self.attempt {
+            Some(attempt) => attempt.next_signal(time),
+            None => self.signals.next_number(time),
         };
-        // A command that succeeds after a SIGHUP or a SIGINT has handled it, and was not ended by it.
-        self.asked_to_end
-            .take_if(|it| exit == SUCCESS && it.number() != SIGTERM);
-        let is_cut_short = self.asked_to_end.is_some() || matches!(exit, Exit::Signal(_));
-        if let Some(signal) = self.asked_to_end.as_ref().filter(|_| wait != Wait::No) {
-            self.supervisor.pass_to_all(signal);
-        }
-        self.deal_with_orphans();
-        if wait == Wait::No || is_cut_short {
-            return Ending::Final(exit);
-        }
-        let later_failure = loop {
-            if !self.supervisor.has_orphans() {
-                break self.supervisor.crash();
-            } else if self.must_step_aside() {
-                return self.step_aside();
-            }
-            self.follow(TICK);
-            if let Some(signal) = self.asked_to_end.as_ref().filter(|_| wait != Wait::Yes) {
-                self.supervisor.pass_to_all(signal);
-                break Some(Exit::Signal(signal.number()));
-            }
-        };
-        Ending::Final(later_failure.filter(|_| exit == SUCCESS).unwrap_or(exit))
+        signal.map_or(Ok(()), |it| self.handle(Event::ToldToEnd(it)))
     }
 
-    /// Also tells the queue that this `run` is alive, so it is due several times a second.
-    fn must_step_aside(&mut self) -> bool {
-        self.life.queued.as_mut().is_some_and(QueuedJob::tick)
-    }
-
-    /// Waits for at most `time`, and deals with the signal or the children that ended the wait.
-    fn follow(&mut self, time: Duration) {
-        if let Some(signal) = self.supervisor.next_signal(time) {
-            // What the command sends us is meant for our parent.
-            let is_the_end = signal.asks_to_end() && signal.sender() != self.supervisor.command();
-            let will_go_to_all = is_the_end
-                && self.supervisor.exit().is_some()
-                && self.life.manner.wait == Wait::UntilSignalled;
-            if !will_go_to_all {
-                self.supervisor.pass_on(&signal);
-            }
-            if is_the_end {
-                self.asked_to_end = Some(signal);
-            }
+    fn follow_processes(&mut self) -> Result<()> {
+        if let Some(exit) = self.attempt.as_mut().and_then(Attempt::reap) {
+            self.handle(Event::CommandEnded(exit))?;
         }
-        self.supervisor.reap();
-    }
-
-    fn deal_with_orphans(&mut self) {
-        let Life { job, manner, .. } = &*self.life;
-        let holders = orphans::holders(&self.supervisor.descendants(), job.ledger(), self.lookout);
-        let (pids, descriptions): (Vec<pid_t>, Vec<String>) = holders.into_iter().unzip();
-        if !pids.is_empty() && manner.wait != Wait::Yes && job.settings.log >= LogLevel::Warn {
-            let next = match manner.kills_orphans {
-                true => "ending them",
-                false => "--kill-orphans would end them",
+        // The end of the orphans may be the end of the wait for descendants too.
+        while let Some(attempt) = &mut self.attempt {
+            let crash = match self.state {
+                State::Lingering(..) => attempt.end_of_all(),
+                State::Clearing { .. } | State::SteppingAside { .. } => {
+                    attempt.left().is_empty().then_some(None)
+                }
+                _ => None,
             };
-            say(format_args!(
-                "the command has ended, and its descendants still hold GPU memory: {}; {next}",
-                descriptions.join("; ")
-            ));
+            let Some(crash) = crash else { break };
+            self.handle(Event::NoneLeft(crash))?;
         }
-        if manner.kills_orphans {
-            let mut left = pids;
-            self.end(|descendants| {
-                left.retain(|it| descendants.contains(it));
-                left.clone()
-            });
-        }
+        Ok(())
     }
 
-    fn step_aside(mut self) -> Ending {
-        self.asked_to_end = None;
-        self.end(|descendants| descendants);
-        match self.asked_to_end {
-            Some(signal) => Ending::Final(Exit::Signal(signal.number())),
-            None => Ending::Aside(self.supervisor.exit().unwrap_or(Exit::Signal(SIGKILL))),
-        }
-    }
-
-    /// Ends the descendants that `which` picks: by SIGTERM, and after the grace by SIGKILL.
-    fn end(&mut self, mut which: impl FnMut(Vec<pid_t>) -> Vec<pid_t>) {
-        let grace = Some(self.life.manner.grace);
-        loop {
-            let left = which(self.supervisor.descendants());
-            if !self.supervisor.keep_ending(&left, grace) {
-                return;
+    fn look(&mut self) -> Result<Option<Decision>> {
+        let stage = self.state.stage(&self.manner);
+        Ok(match (&mut self.queued, &self.attempt) {
+            (None, None) => Some(Decision::Start(Vec::new())),
+            (None, Some(_)) => None,
+            (Some(queued), None) => Some(queued.look_while_waiting(stage)?),
+            (Some(queued), Some(attempt)) => {
+                queued.look_while_running(stage, |card| attempt.lookout.doubt_on(&card.uuid))
             }
-            self.must_step_aside();
-            self.follow(TICK / 5);
+        })
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        let (state, actions) = self.state.after(event, self.born.elapsed(), &self.manner);
+        self.state = state;
+        actions.into_iter().try_for_each(|it| self.perform(it))
+    }
+
+    fn perform(&mut self, action: Action) -> Result<()> {
+        match (action, &mut self.queued, &mut self.attempt) {
+            (Action::Start(cards), ..) => {
+                let event = self.start(cards)?;
+                return self.handle(event);
+            }
+            (Action::SayWaiting(decision), ..) => self.say_waiting(decision),
+            (Action::SayGivingUp(decision), Some(queued), _) => {
+                let why = queued.note_wait(&decision);
+                match self.manner.queues {
+                    true => say(format_args!("gave up waiting for {why}")),
+                    false => say(format_args!("cannot have {why}; --queue waits for it")),
+                }
+            }
+            (Action::SaySteppingAside(decision), Some(queued), _) => {
+                say(format_args!(
+                    "stepping aside {}",
+                    queued.note_step_aside(&decision)
+                ));
+            }
+            (Action::GoBack, Some(queued), _) => {
+                queued.go_back();
+                self.end_attempt();
+            }
+            (Action::PassOn, _, Some(attempt)) => attempt.pass_on(),
+            (Action::PassToAll, _, Some(attempt)) => attempt.pass_to_all(),
+            (Action::NameOrphans, _, Some(attempt)) => attempt.name_orphans(&self.manner),
+            (Action::TerminateOrphans, _, Some(attempt)) => attempt.terminate(false),
+            (Action::Terminate, _, Some(attempt)) => attempt.terminate(true),
+            (Action::Kill, _, Some(attempt)) => attempt.kill(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, cards: Vec<u64>) -> Result<Event> {
+        let (mut command, mut shown) = ((self.command)(), None);
+        if let Some(queued) = &mut self.queued {
+            match queued.bid(&cards)? {
+                Bidding::Won => {}
+                Bidding::Lost => return Ok(Event::Outbid(cards)),
+                Bidding::Void => return Ok(Event::Postponed),
+            }
+            command.envs(queued.variables(&cards)?);
+            shown = queued.shown(&cards);
+        }
+        let lookout = || Lookout::start(self.job, self.reader.clone(), shown);
+        let attempt = match Attempt::start(self.job, command, &self.signals, lookout) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {
+                self.queued.iter_mut().for_each(QueuedJob::go_back);
+                return Ok(Event::Postponed);
+            }
+            started => self.attempt.insert(started.map_err(CannotStart)?),
+        };
+        if let Some(queued) = &mut self.queued {
+            queued.started(&cards, attempt.command());
+        }
+        self.on_start.take().into_iter().for_each(|it| it());
+        if !self
+            .queued
+            .as_ref()
+            .is_some_and(|it| it.is_preemptible() && self.manner.queues)
+        {
+            // The verdict is still to be said.
+            descriptors::release_all_but(libc::STDERR_FILENO);
+        }
+        self.said = None;
+        Ok(Event::Started)
+    }
+
+    fn end_attempt(&mut self) {
+        self.strays
+            .extend(self.attempt.take().into_iter().flat_map(Attempt::finish));
+    }
+
+    /// Says it on stderr once in a wait, and again only when the driver stops or starts answering.
+    fn say_waiting(&mut self, decision: Decision) {
+        let is_current =
+            |(said, at): &(Decision, Instant)| *said == decision && at.elapsed() < SENTENCE_LASTS;
+        let Some(queued) = self
+            .queued
+            .as_ref()
+            .filter(|_| !self.said.as_ref().is_some_and(is_current))
+        else {
+            return;
+        };
+        let (why, is_unread) = (queued.note_wait(&decision), decision == Decision::Unread);
+        let earlier = self.said.replace((decision, Instant::now()));
+        if earlier.is_none_or(|(it, _)| (it == Decision::Unread) != is_unread) {
+            say(format_args!("waiting for {why}"));
         }
     }
 }

@@ -13,6 +13,8 @@ use libc::pid_t;
 use serde::de::DeserializeOwned;
 use vramcap_core::history::Peaks;
 use vramcap_core::ledger::{CardEntry, Chain, Ledger, Unseen};
+use vramcap_core::os;
+use vramcap_core::overhead::PLAUSIBLE;
 use vramcap_core::settings::LogLevel;
 
 use super::driver_users::{Census, DriverUsers};
@@ -36,7 +38,12 @@ const CURE: &str = "add to LD_PRELOAD in place of replacing it, as in \
 /// A sentence for each, by PID.
 type Strays = Mutex<BTreeMap<pid_t, String>>;
 
+/// What the driver has taken for the job's members with no record of it, by the card's UUID.
+type Unrecorded = Mutex<BTreeMap<String, u64>>;
+
 pub struct Lookout {
+    chain: Arc<Chain>,
+    unrecorded: Arc<Unrecorded>,
     stop: Sender<()>,
     ended: Receiver<()>,
     strays: Arc<Strays>,
@@ -46,12 +53,13 @@ impl Lookout {
     /// `picked` are the UUIDs of the cards that `--gpus` shows the job.
     pub fn start(job: &Job, reader: Arc<Reader>, picked: Option<Vec<String>>) -> Self {
         let ((stop, stopped), (end, ended)) = (mpsc::channel(), mpsc::channel());
-        let strays = Arc::<Strays>::default();
+        let (strays, unrecorded) = (Arc::<Strays>::default(), Arc::<Unrecorded>::default());
         let watch = Watch {
             chain: job.chain().clone(),
             reader,
             stopped,
             strays: strays.clone(),
+            unrecorded: unrecorded.clone(),
             is_aloud: job.settings.log >= LogLevel::Warn,
         };
         spawn_thread(move || {
@@ -59,6 +67,8 @@ impl Lookout {
             drop(end);
         });
         Self {
+            chain: job.chain().clone(),
+            unrecorded,
             stop,
             ended,
             strays,
@@ -67,6 +77,21 @@ impl Lookout {
 
     pub fn is_stray(&self, pid: pid_t) -> bool {
         self.strays.lock().is_ok_and(|it| it.contains_key(&pid))
+    }
+
+    /// How much of a card the job may hold beyond its record: what NVML's list has shown, and a
+    /// guess for each member that has no figure there.
+    pub fn doubt_on(&self, uuid: &str) -> u64 {
+        let (members, namespace) = (self.chain.own_group().members(), os::pid_namespace());
+        let unlisted = members
+            .iter()
+            .filter(|it| it.has_context() && it.listed_pid(namespace).is_none());
+        let shown = self
+            .unrecorded
+            .lock()
+            .ok()
+            .and_then(|it| it.get(uuid).copied());
+        shown.unwrap_or(0) + PLAUSIBLE * unlisted.count() as u64
     }
 
     /// A sentence for each stray that was seen.
@@ -84,6 +109,7 @@ struct Watch {
     reader: Arc<Reader>,
     stopped: Receiver<()>,
     strays: Arc<Strays>,
+    unrecorded: Arc<Unrecorded>,
     is_aloud: bool,
 }
 
@@ -170,6 +196,9 @@ impl Watch {
         let unseen = Unseen::survey(entries.iter().copied(), None, || {
             Some(listed.insert(read()).iter().copied().collect())
         });
+        if let Ok(mut unrecorded) = self.unrecorded.lock() {
+            unrecorded.insert(uuid.into(), unseen.sum());
+        }
         for entry in entries.into_iter().filter(|_| !unseen.is_empty()) {
             Peaks(entry).look(&unseen, None);
         }

@@ -1,9 +1,12 @@
 //! What `run` does while its job lives.
 
+mod attempt;
 mod driver_users;
+mod holders;
 mod life;
 mod listings;
 mod lookout;
-mod orphans;
+mod state;
 
-pub use life::{Life, Manner, Outcome, Wait};
+pub use life::{CannotStart, Life};
+pub use state::{End, Manner, Wait};

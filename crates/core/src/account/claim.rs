@@ -1,8 +1,8 @@
 //! Bytes that are held but not on record: a call in flight.
 
-use super::Account;
+use super::{Account, Surroundings};
 use crate::ledger::protocol::MAX_BYTES;
-use crate::ledger::{Ceilings, NameId};
+use crate::ledger::{Ceilings, Detail, NameId, ReallyFree};
 use crate::units::Kind;
 
 /// Dropping it gives the bytes back.
@@ -32,12 +32,37 @@ impl<'a> Claim<'a> {
         self.bytes
     }
 
+    /// The claim, if the card has it beside `margin`, the reserves and all that others have
+    /// announced. It is announced in its turn, until it is committed, changed or dropped.
+    pub fn if_the_card_has_it(
+        mut self,
+        ceilings: &Ceilings,
+        margin: u64,
+        real_free: impl Fn() -> Option<u64>,
+    ) -> Option<Self> {
+        self.announce(true);
+        let (account, first) = (self.account, self.account.surroundings(ceilings));
+        // With nothing to keep free, the driver can say for itself that it is full.
+        if margin == 0 && !first.have_reserves() {
+            return Some(self);
+        }
+        let mut first = Some(first.once_seen());
+        self.if_it_fits_in(ceilings, || {
+            // The dead are swept away before anybody is refused for them.
+            let swept = || {
+                account.sweep_roots();
+                Surroundings::of(account, ceilings, Detail::Swept)
+            };
+            let look = first.take().unwrap_or_else(swept);
+            look.really_free(margin, &real_free)
+        })
+    }
+
     /// The claim, if it fits in what `really_free` gives, beside all that others have announced.
-    /// It is announced in its turn, until it is committed, changed or dropped.
     pub fn if_it_fits_in(
         mut self,
         ceilings: &Ceilings,
-        really_free: impl Fn() -> Option<u64>,
+        mut really_free: impl FnMut() -> Option<ReallyFree>,
     ) -> Option<Self> {
         self.announce(true);
         // Another request that the driver grants between our two readings is counted twice: as
@@ -46,7 +71,7 @@ impl<'a> Claim<'a> {
             let Some(free) = really_free() else {
                 return Some(self);
             };
-            if free < self.bytes {
+            if free.bytes < self.bytes {
                 break;
             }
             let room = self.account.room_beside(self.bytes, ceilings, Some(free));

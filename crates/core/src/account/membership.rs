@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::history::{History, Phases};
 use crate::ledger::{Chain, Ledger, MAX_LINKS};
-use crate::store::{Notice, Result};
+use crate::store::Result;
 use crate::units::Label;
 
 pub struct Membership {
@@ -15,8 +15,6 @@ pub struct Membership {
     phases: [AtomicU64; MAX_LINKS],
     /// A member's recounts all use one mark, so only one thread may make them.
     pub(super) recounting: Mutex<()>,
-    /// Only the processes of a user who has a reserve post one.
-    pub(crate) notice: Option<Notice>,
 }
 
 impl Membership {
@@ -24,12 +22,11 @@ impl Membership {
         let path = chain.path();
         let mut links = chain.links.iter_mut();
         links.try_for_each(|link| link.take_seat(program, label, path))?;
-        let (phases, recounting, notice) = <_>::default();
+        let (phases, recounting) = <_>::default();
         Ok(Self {
             chain,
             phases,
             recounting,
-            notice,
         })
     }
 

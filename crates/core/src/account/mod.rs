@@ -7,6 +7,7 @@ mod membership;
 mod reasons;
 mod record;
 mod recovery;
+mod surroundings;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,11 +16,13 @@ pub use charge::Charge;
 pub use claim::Claim;
 pub use membership::Membership;
 pub use recovery::Recoveries;
+pub use surroundings::Surroundings;
 
 use crate::history::Peaks;
 use crate::ledger::protocol::{self, Share};
 use crate::ledger::{
-    CardEntry, Ceilings, Holding, Levels, Member, NameId, Question, Role, Rung, Unseen,
+    CardEntry, Ceilings, Detail, Holding, Levels, Member, NameId, Question, ReallyFree, Role, Rung,
+    Unseen,
 };
 use crate::os;
 use crate::overhead::Processes;
@@ -114,19 +117,34 @@ impl<'a> Account<'a> {
         self.own[0].settled_version(self.entry().id)
     }
 
-    /// Whether a reserve on this card has a say in this member's requests.
-    pub fn is_among_reserves(&self, ceilings: &Ceilings) -> bool {
-        self.levels
-            .weighed(Question::of(ceilings, &Unseen::default()))
-            .is_some()
+    /// The card in the root whose notice has this process's rows.
+    fn home(&self) -> Option<CardEntry<'a>> {
+        let home = self.membership.chain().root()?.ledger.id();
+        let card = self.levels.root().map(|it| it.entry);
+        card.filter(|it| it.ledger.id() == home)
+    }
+
+    /// Tells the other roots what this process holds, and is asking for.
+    fn post(&self) {
+        let machine = self.membership.chain().machine();
+        self.home().inspect(|card| machine.post_use(*card));
+    }
+
+    pub fn surroundings(&self, ceilings: &Ceilings) -> Surroundings<'a> {
+        Surroundings::of(self, ceilings, Detail::Quick)
     }
 
     /// What the rule would grant now. `really_free` is what the card has free, if that was read.
-    pub fn room(&self, ceilings: &Ceilings, really_free: Option<u64>) -> Room {
+    pub fn room(&self, ceilings: &Ceilings, really_free: Option<ReallyFree>) -> Room {
         self.room_beside(0, ceilings, really_free)
     }
 
-    fn room_beside(&self, claimed: u64, ceilings: &Ceilings, really_free: Option<u64>) -> Room {
+    fn room_beside(
+        &self,
+        claimed: u64,
+        ceilings: &Ceilings,
+        really_free: Option<ReallyFree>,
+    ) -> Room {
         let unseen = &self.unseen();
         self.levels.room(Question {
             ceilings,
@@ -199,6 +217,11 @@ impl<'a> Account<'a> {
         binding.for_each(|it| it.entry.ledger.members().sweep());
     }
 
+    fn sweep_roots(&self) {
+        let roots = self.levels.rungs.iter().filter(|it| it.link.is_root());
+        roots.for_each(|it| it.entry.ledger.members().sweep());
+    }
+
     pub fn sweep_if_due(&self) {
         self.each()
             .for_each(|(it, ..)| it.entry.ledger.members().sweep_if_due());
@@ -262,6 +285,7 @@ impl<'a> Account<'a> {
 
     fn shift_arriving(&self, by: i64) {
         self.holdings().for_each(|it| it.shift_arriving(by));
+        self.post();
     }
 
     /// Runs `make`, which makes a context, where the other members can see that it is going on.

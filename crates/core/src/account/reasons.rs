@@ -4,7 +4,7 @@ use super::Account;
 use crate::history::records::{BudgetHit, BudgetLevel, LevelOwner};
 use crate::history::{OwnedLevel, Weighing};
 use crate::ledger::protocol::MAX_BYTES;
-use crate::ledger::{Ceilings, InForce, Question, Role};
+use crate::ledger::{Ceilings, InForce, Question, ReallyFree, Role};
 use crate::rule::{Bound, Level};
 use crate::settings::UNLIMITED;
 
@@ -45,7 +45,12 @@ impl Account<'_> {
     ///
     /// Each level has the limit that its owner set, not the ceiling that they all come to, so that
     /// a reader can tell which of them would have to rise.
-    pub fn weigh(&self, in_force: &InForce, granted: u64, really_free: Option<u64>) -> Weighing {
+    pub fn weigh(
+        &self,
+        in_force: &InForce,
+        granted: u64,
+        really_free: Option<ReallyFree>,
+    ) -> Weighing {
         let links = &self.membership.chain().links;
         let mut ceilings = in_force.each(|it| it.limit);
         // A nested run's limit is among what the process asks for, but is its nest's to change.
@@ -69,7 +74,10 @@ impl Account<'_> {
         let question = Question {
             ceilings: &ceilings,
             claimed: granted,
-            really_free: really_free.map(|it| it.saturating_add(granted)),
+            really_free: really_free.map(|it| ReallyFree {
+                bytes: it.bytes.saturating_add(granted),
+                ..it
+            }),
             unseen,
         };
         let mut levels = self.levels.read(question, self.levels.weighed(question));

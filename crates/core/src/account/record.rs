@@ -2,16 +2,12 @@
 
 use super::Account;
 use crate::history::{History, Peaks, Phases, Refusal, RefusalId, Refusals, Timeline};
-use crate::ledger::{CardEntry, HOST, Member, NameId, Rung};
+use crate::ledger::{CardEntry, HOST, Member, NameId, Readings, Rung};
 use crate::units::Kind;
 
 impl Account<'_> {
     /// Changes what the member has on record of `kind`, which `library` asked for.
     pub(super) fn record(&self, by: i64, kind: Kind, library: NameId) {
-        let Rung { entry, column, .. } = self.levels.rungs[0];
-        if let Some(notice) = self.membership.notice.as_ref().filter(|_| column != HOST) {
-            notice.shift(column, entry.key(), by);
-        }
         for (rung, own, share) in self.each() {
             let holding = own.holding(rung.entry.id.index());
             if rung.column == HOST {
@@ -30,6 +26,7 @@ impl Account<'_> {
                 self.follow_growth(rung, own, share.cached_total());
             }
         }
+        self.post();
     }
 
     fn follow_for_the_report(&self, rung: &Rung, own: Member, by: i64, library: NameId) {
@@ -54,6 +51,10 @@ impl Account<'_> {
 
     /// Records it in each of [`Membership::ledgers`](super::Membership::ledgers).
     pub fn record_refusal(&self, refusal: &Refusal) -> Vec<RefusalId> {
+        if let Some(card) = self.home() {
+            Readings(card).count_refusal();
+            self.membership.chain().machine().post_own();
+        }
         let record = |(card, own): (CardEntry, &Member)| {
             let caller = self.name_in(card, refusal.caller);
             Refusals(card.ledger).record((card, *own), caller, refusal)

@@ -1,6 +1,7 @@
 //! A change to a living group, which is checked whole before any of it is written.
 
-use super::reserve::{self, Ask, Bid, ReserveError};
+use super::bid::note_limits;
+use super::{Ask, Bid, ReserveError, Unread};
 use crate::history::LimitHistory;
 use crate::ledger::{CardEntry, Chain, Role, Unseen};
 use crate::settings::Budget;
@@ -18,7 +19,7 @@ pub fn change(
     chain: &Chain,
     sizes: &Budget,
     asks: &[Ask],
-    real_free: impl FnMut(&Identity) -> Option<u64>,
+    real_free: impl FnMut(&Identity) -> Result<Option<u64>, Unread>,
 ) -> Result<Vec<Cut>, ReserveError> {
     let own = chain.own_group();
     // The reserves are the last thing that can fail, so the budget is written only after them.
@@ -34,7 +35,7 @@ pub fn change(
     };
     own.budget()
         .change(|budget| budget.overlay(sizes.clone()), check)?;
-    reserve::note_limits(chain)?;
+    note_limits(chain)?;
     for card in own.cards().all() {
         LimitHistory(card).plot();
     }

@@ -3,14 +3,13 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use super::entry;
 use super::roots::{self, RootError};
 use crate::account::Membership;
 use crate::history::History;
-use crate::ledger::{Chain, Link, MAX_LINKS, Role, UNKNOWN};
+use crate::ledger::{Attendance, Chain, Link, MAX_LINKS, Origin, Outlook, Reach, Role, UNKNOWN};
 use crate::os;
-use crate::settings::{Budget, Settings, UserBudget, default_state_dir};
-use crate::store::{Handover, NEST_PREFIX, Notice, ROOT, StateDir, Store, StoreError};
+use crate::settings::{Budget, FollowedPolicy, Settings, UserBudget, default_state_dir};
+use crate::store::{Handover, NEST_PREFIX, ROOT, StateDir, Store, StoreError};
 use crate::units::{Label, lineage};
 
 /// Begins the name of the group of a `run` that was given none.
@@ -37,6 +36,14 @@ pub enum JoinError {
 #[error("group {0:?} belongs to user {1}, and this process has become user {2}")]
 pub struct ChangedUser(String, u32, u32);
 
+/// Who enters the ledgers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Entrant {
+    /// The `run` whose id is in the settings.
+    Run,
+    Other,
+}
+
 pub fn program_name() -> String {
     let program = std::env::current_exe().unwrap_or_default();
     let name = program.file_name().unwrap_or(UNKNOWN.as_ref());
@@ -52,16 +59,12 @@ pub fn become_member(
 ) -> Result<Membership, JoinError> {
     let by_default = || Label::of_this_process(program);
     let label = settings.label.clone().unwrap_or_else(by_default);
-    let chain = enter(settings, policy, &label, warn)?;
+    let chain = enter(settings, policy, (Entrant::Other, &label), warn)?;
     let in_its_group = |error: StoreError| match &settings.group {
         Some(name) => StoreError::InGroup(name.clone(), settings.state_dir.clone(), error.into()),
         None => error,
     };
-    let mut member = Membership::new(chain, program, &label).map_err(in_its_group)?;
-    if policy.reserves.contains_key(&os::outer_user_id()) {
-        // With no notice, other users only leave more free than they need to.
-        member.notice = Notice::post().ok();
-    }
+    let member = Membership::new(chain, program, &label).map_err(in_its_group)?;
     if settings.show_spill {
         member
             .ledgers()
@@ -77,7 +80,7 @@ pub fn become_member(
 pub fn enter(
     settings: &Settings,
     policy: &UserBudget,
-    label: &Label,
+    (entrant, label): (Entrant, &Label),
     warn: impl Fn(String),
 ) -> Result<Chain, JoinError> {
     let (user, former_user) = (os::outer_user_id(), settings.former_user());
@@ -98,7 +101,7 @@ pub fn enter(
         }
     }
     links.sort_by_key(Link::is_root);
-    let mut chain = Chain { links };
+    let mut chain = Chain::of(links);
     let path = chain.path();
     let take_seat = |root: &mut Link| root.take_seat("", label, path);
     for handed_over in chain.links.iter_mut().filter(|it| it.is_root()) {
@@ -106,12 +109,28 @@ pub fn enter(
     }
     let roots = roots::enter(settings, policy, &state_dir, take_seat, warn)?;
     chain.links.extend(roots);
-    let seats = chain.links.iter().filter_map(Link::own);
-    seats.for_each(|it| entry::note_job(it, settings.from_run.job));
-    match chain.links.len() {
-        ..=MAX_LINKS => Ok(chain),
-        _ => Err(JoinError::TooDeep),
+    if chain.links.len() > MAX_LINKS {
+        return Err(JoinError::TooDeep);
     }
+    let former_user = former_user.filter(|_| settings.group.is_some());
+    let reach = match (&settings.from_run.private_root, former_user) {
+        (Some(_), _) => Reach::Private,
+        (None, Some(_)) => Reach::Reads,
+        (None, None) => Reach::Posts,
+    };
+    chain.outlook = Outlook::new(former_user.unwrap_or(user), reach);
+    chain.policy = FollowedPolicy::new(policy.clone());
+    let origin = Origin {
+        job: settings.from_run.job,
+        run: settings.from_run.run,
+        is_run: (entrant == Entrant::Run).into(),
+    };
+    let seats = chain.links.iter().filter_map(Link::own).map(Attendance);
+    for (index, seat) in seats.enumerate() {
+        seat.introduce(origin, index == 0);
+        seat.arrive(|| chain.machine().post_own());
+    }
+    Ok(chain)
 }
 
 /// The budget that an enclosing run made a parent or a nest with.
@@ -170,7 +189,7 @@ fn ask_for(settings: &Settings, changed: ChangedUser) -> Result<Vec<Link>, JoinE
                 // Only root's `run` hands its ledgers over.
                 user: "root".into(),
                 is_local: std::mem::take(&mut is_first_root),
-                policy: Budget::default(),
+                is_users: false,
             },
             name if name.starts_with(NEST_PREFIX) => Role::Nest,
             _ => Role::Group,

@@ -1,18 +1,18 @@
 //! What a process does with its groups as a whole: joining them, asking for a reserve, waiting for
 //! one, and changing their settings.
 
+mod ask;
+mod bid;
 mod change;
-mod entry;
 mod join;
-mod other_users;
 mod queue;
-mod reserve;
 mod roots;
+mod scene;
 
+pub use ask::{Ask, ReserveError, wanted_reserves};
+pub use bid::{Bid, Unread};
 pub use change::{Cut, change};
-pub use entry::{Entry, Stage, Want};
-pub use join::{JoinError, UNNAMED_PREFIX, become_member, enter, hand_over, program_name};
-pub use other_users::OtherUsers;
-pub use queue::{Place, Queue, Standing, StepAside, Waiter};
-pub use reserve::{Ask, Bid, ReserveError, wanted_reserves};
+pub use join::{Entrant, JoinError, UNNAMED_PREFIX, become_member, enter, hand_over, program_name};
+pub use queue::{Place, Queue, StepAside, Waiter};
 pub use roots::{RootError, root_dir};
+pub use scene::{Scene, SceneCard};

@@ -1,27 +1,18 @@
-//! A user's queue, as their root holds it. Each job's `run` reads all of it, and acts for that job alone.
+//! What a root knows of its own jobs in the queue beyond their entries: their names, what they wait
+//! for, and who has stepped aside. None of that is on its notice.
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::{self, Entry, Stage};
-use crate::ledger::{CardEntry, Chain, Ledger, Member, Unseen, group_of};
+use super::Scene;
+use crate::history::LimitHistory;
+use crate::ledger::{Attendance, Chain, Entry, EntryOf, Ledger, Machine, Member, Role};
 use crate::os;
-use crate::rule::{Path, Tree};
-use crate::store::{LabelText, Maybe, Text, Word, record};
+use crate::rule::group_of;
+use crate::store::{LabelText, Text, Word, record};
 
-/// Nobody sweeps, or reads a card, sooner than this after somebody else has. So a long queue costs
-/// little more than a short one.
+/// Nobody sweeps sooner than this after somebody else has. So a long queue costs little more than
+/// a short one.
 const SWEEP_PAUSE_US: u64 = 100_000;
-const READING_PAUSE_US: u64 = 300_000;
-
-record! {
-    /// What a card really had, when a job in the queue last looked.
-    struct Reading in READING {
-        at_us: Word,
-        free: Maybe,
-        /// What was out of this user's reach then, and the time before.
-        outside: [Maybe; 2],
-    }
-}
 
 record! {
     struct StepsAside in STEPS_ASIDE {
@@ -52,24 +43,10 @@ pub struct Waiter {
     pub group: u64,
     pub pid: u32,
     pub label: String,
-    /// The most that it asks for on any card.
-    pub reserve: u64,
     pub entry: Entry,
     /// What it waits for, in a word and in a sentence.
     pub awaited: String,
     pub waits_for: String,
-}
-
-/// One card, as the queue weighs it.
-#[derive(Clone, Debug, Default)]
-pub struct Standing {
-    /// The preemptible job that each process is part of or 0, its path and what it holds; by path.
-    pub processes: Vec<(u64, Path, u64)>,
-    /// With no processes in it.
-    pub promises: Tree,
-    /// What the user's jobs could have, if all of them ended.
-    pub capacity: u64,
-    pub free: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,96 +59,61 @@ pub struct StepAside {
     pub reason: String,
 }
 
-impl<'a> Queue<'a> {
-    fn members(self) -> impl Iterator<Item = (Member<'a>, Entry)> {
-        let now_us = os::now_us();
-        let members = self.0.members().iter();
-        members.filter_map(move |it| Some((it, Entry::read(it, now_us)?)))
-    }
+fn entry_of(member: Member, user: u32) -> Option<Entry> {
+    let stored = EntryOf(member);
+    Some(Entry {
+        head: stored.head()?,
+        wishes: stored.wishes(),
+        user,
+        path: member.path(),
+        turn_us: stored.turn_us(),
+        is_silent: Attendance(member).presence().is_silent(),
+    })
+}
 
-    /// Every card that a job has asked for or used. The queue knows one by its `id`'s index.
-    pub fn cards(self) -> Vec<CardEntry<'a>> {
-        self.0.cards().all()
+impl<'a> Queue<'a> {
+    fn jobs(self) -> impl Iterator<Item = (Member<'a>, Entry)> {
+        let (members, user) = (self.0.members().iter(), os::outer_user_id());
+        members.filter_map(move |it| Some((it, entry_of(it, user)?)))
     }
 
     pub fn entries(self) -> Vec<Entry> {
-        self.0.store.sweep_unless_within(SWEEP_PAUSE_US);
-        self.members().map(|(_, entry)| entry).collect()
+        self.jobs().map(|(_, entry)| entry).collect()
     }
 
     /// In the order in which they are served.
     pub fn waiters(self) -> Vec<Waiter> {
         let describe = |(member, entry): (Member, Entry)| {
-            let (awaited, waits_for) = entry::wait_of(member);
+            let (awaited, waits_for) = EntryOf(member).wait();
             Waiter {
                 group: group_of(member.path()),
                 pid: member.pid(),
                 label: member.label(),
-                reserve: entry.wants.iter().map(|it| it.bytes).max().unwrap_or(0),
                 entry,
                 awaited,
                 waits_for,
             }
         };
-        let waiting = self.members().filter(|(_, entry)| entry.is_waiting());
+        let waiting = self.jobs().filter(|(_, entry)| entry.is_waiting());
         let mut waiters: Vec<_> = waiting.map(describe).collect();
         waiters.sort_by_key(|it| it.entry.rank());
         waiters
     }
 
-    /// How many waiters a request that cannot wait would pass on these cards.
-    pub(super) fn ahead_on(self, cards: u64) -> usize {
-        let is_ahead =
-            |it: &Entry| it.stage == Stage::Waiting && !it.is_preemptible && it.priority >= 0;
-        let holds_up = |it: &&Entry| is_ahead(it) && !it.is_silent && it.holds_up & cards != 0;
-        self.entries().iter().filter(holds_up).count()
-    }
-
-    pub fn standing(self, card: CardEntry) -> Standing {
-        let process = |member: Member| {
-            let held = member.holding(card.id.index()).held();
-            (entry::job_of(member), member.path(), held)
+    /// The members whose `run` has ended.
+    pub fn orphans(self) -> Vec<Member<'a>> {
+        let origins = || {
+            self.0
+                .members()
+                .iter()
+                .map(|it| (it, Attendance(it).origin()))
         };
-        let mut processes: Vec<_> = self.0.members().iter().map(process).collect();
-        processes.sort_unstable_by_key(|it| it.1);
-        let mut promises = self.0.reserves().tree(card.id, None, 0, &Unseen::default());
-        promises.processes.clear();
-        promises.bids.clear();
-        let reading: &Reading = card.record();
-        // A context is on the card before it is on record, and must not pass for another program's.
-        let outside = reading.outside.iter().filter_map(|it| it.get()).min();
-        Standing {
-            processes,
-            promises,
-            capacity: card.real_total().saturating_sub(outside.unwrap_or(0)),
-            free: reading.free.get(),
-        }
-    }
-
-    /// Whether the caller should read the card anew. Of several that ask, one is told to.
-    pub fn is_reading_due(self, card: CardEntry) -> bool {
-        let (at_us, now) = (&card.record::<Reading>().at_us, os::now_us());
-        let last = at_us.get();
-        now.abs_diff(last) >= READING_PAUSE_US && at_us.compare_and_swap(last, now)
-    }
-
-    /// `outside` is what this user's processes neither hold nor could take.
-    pub fn note_reading(self, card: CardEntry, free: u64, outside: u64) {
-        let reading: &Reading = card.record();
-        reading.free.set(Some(free));
-        reading.outside[1].set(reading.outside[0].get());
-        reading.outside[0].set(Some(outside));
-    }
-
-    /// Gives up a job's reserve, unless another process is in its group. Says whether it did.
-    pub fn release(self, job: &Entry) -> bool {
-        let group = group_of(job.path);
-        let paths = self.0.members().iter().map(|it| it.path());
-        let is_alone = paths.filter(|path| path.contains(&group)).count() <= 1;
-        for card in self.cards().into_iter().filter(|_| is_alone) {
-            self.0.reserves().set(group, card.id, 0);
-        }
-        is_alone
+        let runs: Vec<u64> = origins()
+            .filter(|it| it.1.is_run != 0)
+            .map(|it| it.1.run)
+            .collect();
+        let orphans = origins().filter(|(_, it)| it.run != 0 && !runs.contains(&it.run));
+        orphans.map(|it| it.0).collect()
     }
 
     /// Oldest first; and how many there have been for a waiter, and for other programs.
@@ -197,6 +139,7 @@ impl<'a> Queue<'a> {
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub queue: Queue<'a>,
+    pub machine: Machine<'a>,
     chain: &'a Chain,
     own: Member<'a>,
 }
@@ -207,6 +150,7 @@ impl<'a> Place<'a> {
         let root = chain.root()?;
         Some(Self {
             queue: Queue(&root.ledger),
+            machine: chain.machine(),
             chain,
             own: root.own()?,
         })
@@ -214,11 +158,70 @@ impl<'a> Place<'a> {
 
     /// This is also the sign of life, which is due at least once a second.
     pub fn publish(self, entry: &Entry) {
-        entry.write(self.own);
+        let attendance = Attendance(self.own);
+        // Others may have taken our reserves for lapsed, and a sign of life must not revive them.
+        if !attendance.presence().keeps_reserves() {
+            attendance.leave();
+        }
+        EntryOf(self.own).write(entry);
+        attendance.give_sign_of_life();
+        self.machine.post_own();
+    }
+
+    /// Whether the reserves that this job has won are still its own.
+    pub fn keeps_reserves(self) -> bool {
+        Attendance(self.own).presence().keeps_reserves()
+    }
+
+    /// From now on the job keeps its reserves while this command lives, even if its `run` is stopped.
+    pub fn note_start(self, command: u32) {
+        let attendance = Attendance(self.own);
+        // Stopped since its bid, it may have lost them. The command then asks anew, at `cuInit`.
+        if !self.keeps_reserves() {
+            attendance.leave();
+            attendance.give_sign_of_life();
+            self.machine.arrive();
+        }
+        attendance.note_command(command);
+        EntryOf(self.own).note_turn(os::now_us());
+    }
+
+    /// Lets go of the job's reserves. Those that no other process keeps are over.
+    pub fn leave(self) {
+        self.chain.sweep();
+        self.machine.leave();
+        for group in self.chain.with_role(Role::Group) {
+            for card in group.cards().all() {
+                let in_root = self.queue.0.cards().register(&card.identity()).ok();
+                let left = in_root.and_then(|it| self.queue.0.reserves().of(group.id(), it.id));
+                LimitHistory(card).note_reserve(left.unwrap_or(0));
+            }
+        }
+    }
+
+    /// What can matter to the job with this `entry`, which stands in for the published one.
+    pub fn look(self, entry: &Entry) -> Scene {
+        self.queue.0.store.sweep_unless_within(SWEEP_PAUSE_US);
+        let mut scene = Scene::of(self.machine);
+        scene.narrow_to(entry.wishes.iter().map(|it| it.card).collect());
+        scene.entries.retain(|it| it.id() != entry.id());
+        let turn_us = EntryOf(self.own).turn_us();
+        scene.entries.push(Entry {
+            turn_us,
+            ..entry.clone()
+        });
+        // Those of this root that have yet to see the cards are on no page, and have their places.
+        let is_new = |it: &Member| EntryOf(*it).head().is_some() && !EntryOf(*it).has_wishes();
+        let new = self.queue.0.members().iter().filter(is_new);
+        scene.entries.extend(
+            new.filter_map(|it| entry_of(it, entry.user))
+                .filter(|it| it.id() != entry.id()),
+        );
+        scene
     }
 
     pub fn say_what_it_waits_for(self, awaited: &str, sentence: &str) {
-        entry::note_wait(self.own, awaited, sentence);
+        EntryOf(self.own).note_wait(awaited, sentence);
     }
 
     pub fn note_step_aside(self, entry: &Entry, is_for_other_programs: bool, reason: &str) {
@@ -228,7 +231,7 @@ impl<'a> Place<'a> {
         let group = self.chain.own_group().name();
         it.at_unix_ms.set(os::unix_ms());
         it.pid.set(self.own.pid().into());
-        it.priority.set(entry.priority as u64);
+        it.priority.set(entry.head.priority as u64);
         it.label.set(&self.own.label());
         it.group.set(group.unwrap_or_default());
         it.reason.set(reason);

@@ -52,13 +52,12 @@ pub(super) fn enter(
     for other in folders {
         let folder = other.as_ref().unwrap_or(local);
         let (is_users, is_local) = (folder.is_default() || is_alone, other.is_none() || is_alone);
-        let budget = is_users.then(|| policy.budget.clone());
         let role = Role::Root {
             user: policy.user.clone(),
             is_local,
-            policy: budget.unwrap_or_default(),
+            is_users,
         };
-        match enter_one(folder, role.clone(), &take_seat) {
+        match enter_one(folder, role.clone(), policy, &take_seat) {
             Ok(root) => roots.push(root),
             Err(error) if is_users && policy.is_set() => {
                 return Err(RootError::UserBudget(policy.user.clone(), error));
@@ -81,9 +80,10 @@ pub(super) fn enter(
 fn enter_one(
     folder: &StateDir,
     role: Role,
+    policy: &UserBudget,
     take_seat: impl Fn(&mut Link) -> Result<(), StoreError>,
 ) -> Result<Link, StoreError> {
-    let has_budget = matches!(&role, Role::Root { policy, .. } if !policy.is_empty());
+    let has_budget = matches!(role, Role::Root { is_users: true, .. }) && policy.is_set();
     // With no budget to share, processes of another format are only outside programs.
     let fence = match folder.try_to_join(FENCE, &Budget::default()) {
         Err(error) if has_budget => return Err(folder.blame(FENCE, error)),
@@ -94,11 +94,6 @@ fn enter_one(
         link.keep_alive(fence);
     }
     take_seat(&mut link).map_err(|error| folder.blame(ROOT, error))?;
-    let stored = link.ledger.budget();
-    if let Role::Root { policy, .. } = &link.role
-        && stored.in_force()? != *policy
-    {
-        stored.change(|it| it.clone_from(policy), |_| Ok::<_, StoreError>(()))?;
-    }
+    link.put_policy(&policy.budget)?;
     Ok(link)
 }

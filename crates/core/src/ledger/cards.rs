@@ -1,6 +1,6 @@
 //! The cards that a ledger knows, by UUID, and their figures over all members.
 
-use super::Ledger;
+use super::{Attendance, Ledger, Member};
 use crate::os;
 use crate::store::layout::{CARD_BLOCKS, MAX_CARDS};
 use crate::store::{Maybe, Record, Result, StoreError, Text, Word, card_key, record};
@@ -85,7 +85,7 @@ impl<'a> CardEntry<'a> {
     }
 
     /// The same in every ledger.
-    pub(crate) fn key(&self) -> u64 {
+    pub fn key(&self) -> u64 {
         self.stored().key.get()
     }
 
@@ -118,7 +118,13 @@ impl<'a> CardEntry<'a> {
         self.by_kind().sum()
     }
 
-    /// The same with their claims.
+    /// The same in a root, for the members that are on no other root's page.
+    pub(crate) fn used_at_home(&self) -> u64 {
+        let used = |it: Member| Attendance(it).is_home().then(|| it.by_kind(self.id).sum());
+        self.ledger.members().sum(|it| used(it).unwrap_or(0))
+    }
+
+    /// What they have on record or have claimed.
     pub fn held(&self) -> u64 {
         let members = self.ledger.members();
         members.sum(|it| it.holding(self.id.index()).held.get())

@@ -1,8 +1,8 @@
 //! The ledgers that one process is charged to, and the limits that they come to.
 
-use super::{Ledger, Member};
+use super::{Ledger, Machine, Member, Outlook};
 use crate::rule::Path;
-use crate::settings::{Budget, Key, Limits, UNLIMITED};
+use crate::settings::{Budget, FollowedPolicy, Key, Limits, SettingsError, UNLIMITED};
 use crate::store::{Result, Seat, Store};
 use crate::units::{Identity, Label};
 
@@ -19,8 +19,8 @@ pub enum Role {
         /// Whether it lies beside the process's groups. The reserves of one that does not are kept
         /// only under a budget, which binds all of a user's groups wherever they lie.
         is_local: bool,
-        /// The machine's policy for that user, as this process read it.
-        policy: Budget,
+        /// Whether the machine's policy for this process's user binds it.
+        is_users: bool,
     },
 }
 
@@ -58,6 +58,17 @@ impl Link {
         has_budget || (is_local && self.ledger.reserves().is_any())
     }
 
+    /// Writes the user's budget into their root, for the members that began under another.
+    pub(crate) fn put_policy(&self, budget: &Budget) -> Result<()> {
+        let stored = self.ledger.budget();
+        match self.role {
+            Role::Root { is_users: true, .. } if stored.in_force()? != *budget => {
+                stored.change(|it| it.clone_from(budget), |_| Ok(()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Makes this process a member, unless it is one.
     pub(crate) fn take_seat(&mut self, program: &str, label: &Label, path: Path) -> Result<()> {
         if self.seat.is_none() {
@@ -77,9 +88,39 @@ pub struct Chain {
     /// The process's own group and each one above it, then the nests, and then the roots. Reserves
     /// are promised in the first root.
     pub links: Vec<Link>,
+    pub policy: FollowedPolicy,
+    pub outlook: Outlook,
 }
 
 impl Chain {
+    /// With no policy, and no dealings with other roots.
+    pub fn of(links: Vec<Link>) -> Self {
+        let (policy, outlook) = <_>::default();
+        Self {
+            links,
+            policy,
+            outlook,
+        }
+    }
+
+    pub fn machine(&self) -> Machine<'_> {
+        Machine {
+            outlook: &self.outlook,
+            policy: &self.policy,
+            own: self.root().and_then(Link::own),
+        }
+    }
+
+    /// Takes in an edit of the machine's policy, and passes it on to the user's other processes.
+    pub fn follow_policy(&self) -> std::result::Result<(), SettingsError> {
+        if self.policy.follow()? {
+            let budget = &self.policy.get().budget;
+            // Each of the others reads the file too, so this only brings the news sooner.
+            self.links.iter().for_each(|it| _ = it.put_policy(budget));
+        }
+        Ok(())
+    }
+
     pub fn own_group(&self) -> &Ledger {
         &self.links[0].ledger
     }
@@ -98,15 +139,8 @@ impl Chain {
         self.links.iter().find(|it| it.is_root())
     }
 
-    pub(crate) fn path(&self) -> Path {
-        self.path_to(0)
-    }
-
-    /// Down to the group of the link with this index.
-    pub fn path_to(&self, link: usize) -> Path {
-        let groups = self.links[link..]
-            .iter()
-            .filter(|it| it.role == Role::Group);
+    pub fn path(&self) -> Path {
+        let groups = self.links.iter().filter(|it| it.role == Role::Group);
         let mut ids = groups.rev().map(|it| it.ledger.id());
         std::array::from_fn(|_| ids.next().unwrap_or(0))
     }
@@ -114,7 +148,7 @@ impl Chain {
     /// Moves whenever a budget changes.
     pub fn generation(&self) -> u64 {
         let each = self.links.iter().map(|it| it.ledger.budget().generation());
-        each.fold(0, u64::wrapping_add)
+        each.fold(self.policy.generation(), u64::wrapping_add)
     }
 
     /// One for each link.
@@ -125,12 +159,12 @@ impl Chain {
 
     /// What `budgets`, one for each link, come to, with what the process has `asked` for on top.
     pub fn in_force(&self, budgets: &[Budget], asked: &[Budget], card: &Identity) -> InForce {
+        let policy = self.policy.get();
         let of_link = |index: usize| {
-            let policy = match &self.links[index].role {
-                Role::Root { policy, .. } => Some(policy),
-                _ => None,
-            };
-            [&budgets[index]].into_iter().chain(policy)
+            let is_users = matches!(self.links[index].role, Role::Root { is_users: true, .. });
+            [&budgets[index]]
+                .into_iter()
+                .chain(is_users.then_some(&policy.budget))
         };
         // A nest can only tighten, and its run's settings are among those that are asked for.
         let from = |first: usize| {

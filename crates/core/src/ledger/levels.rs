@@ -49,14 +49,34 @@ impl Rung<'_> {
     }
 }
 
+/// What the card itself has for a request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReallyFree {
+    /// What is free, less what must stay so.
+    pub bytes: u64,
+    /// How much of that has been promised in other roots, or by the machine's policy.
+    pub kept: u64,
+    /// Whether some of that is another user's.
+    pub is_kept_for_other_users: bool,
+}
+
+impl From<u64> for ReallyFree {
+    fn from(bytes: u64) -> Self {
+        Self {
+            bytes,
+            ..Self::default()
+        }
+    }
+}
+
 /// What the rule is asked about, beside what the ledgers hold.
 #[derive(Clone, Copy)]
 pub struct Question<'a> {
     pub ceilings: &'a Ceilings,
     /// What this process has claimed already for the request in question.
     pub claimed: u64,
-    /// What is really free on the card, less what must stay so. None leaves that to the driver.
-    pub really_free: Option<u64>,
+    /// None leaves that to the driver.
+    pub really_free: Option<ReallyFree>,
     pub unseen: &'a Unseen,
 }
 
@@ -97,12 +117,6 @@ impl<'a> Levels<'a> {
             });
         }
         Ok(Self { chain, rungs })
-    }
-
-    /// Those from the link with this index upwards.
-    pub fn starting_at(mut self, link: usize) -> Self {
-        self.rungs.retain(|it| it.index >= link);
-        self
     }
 
     /// Whether any reserve may have a say.
@@ -180,13 +194,13 @@ impl<'a> Levels<'a> {
             levels.push(Level { inside, ..by_use });
             (widest, unspent) = (root, load.weight - load.held);
         }
-        // Programs outside vramcap show only here.
+        // Other roots, and programs outside vramcap, show only here.
         levels.extend(question.really_free.map(|free| {
             let arriving = widest.sum(|it| it.arriving.get()).saturating_sub(claimed);
-            let inside = arriving.saturating_add(unspent);
+            let inside = arriving.saturating_add(unspent).saturating_add(free.kept);
             Level {
                 inside,
-                ..Level::plain(Bound::Card, free, 0)
+                ..Level::plain(Bound::Card, free.bytes, 0)
             }
         }));
         levels

@@ -124,12 +124,10 @@ impl<'a> Members<'a> {
         self.0.store.sweep_if_due();
     }
 
-    /// Whether some have had a context, and none of those is left. A launcher that only asks about
-    /// the cards has none.
+    /// Whether some have had a context, and none of those is left.
     pub fn have_all_workers_ended(&self) -> bool {
-        let has_context = |it: Member| it.stored().has_context.get() != 0;
         let everybody: &Everybody = self.0.store.only();
-        everybody.has_had_context.get() != 0 && !self.iter().any(has_context)
+        everybody.has_had_context.get() != 0 && !self.iter().any(|it| it.has_context())
     }
 
     /// How many processes have ever joined.
@@ -195,6 +193,11 @@ impl<'a> Member<'a> {
 
     pub(crate) fn path(&self) -> Path {
         self.stored().path.each_ref().map(Word::get)
+    }
+
+    /// A launcher that only asks about the cards has none.
+    pub fn has_context(&self) -> bool {
+        self.stored().has_context.get() != 0
     }
 
     pub(crate) fn note_context(&self) {

@@ -4,21 +4,34 @@
 
 mod cards;
 mod chain;
+mod entry;
 mod levels;
+mod machine;
 mod members;
 mod names;
+mod page;
+mod peers;
+mod posting;
+mod presence;
 pub mod protocol;
 mod reserves;
 mod unseen;
 
 pub use cards::{CardEntry, CardId, Cards};
 pub use chain::{Ceilings, Chain, InForce, Link, MAX_LINKS, Role};
+pub(crate) use entry::EntryOf;
+pub use entry::{Entry, Head, HoldsUp, Stage, Wish};
+pub use levels::ReallyFree;
 pub(crate) use levels::{Levels, Question, Rung};
+pub use machine::{Machine, Outlook, Reach};
 pub(crate) use members::{HOST, Holding};
 pub use members::{Member, Members};
 pub use names::{NameId, Names, UNKNOWN};
+pub use page::Readings;
+pub(crate) use page::{Page, standing_of};
+pub(crate) use peers::{Detail, Peers};
+pub(crate) use presence::{Attendance, Origin};
 pub(crate) use reserves::Reserves;
-pub use reserves::group_of;
 pub use unseen::Unseen;
 
 use crate::store::{Store, StoredBudget};

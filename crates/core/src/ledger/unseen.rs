@@ -67,6 +67,10 @@ impl Unseen {
         !self.is_partial
     }
 
+    pub fn sum(&self) -> u64 {
+        self.growth.values().map(|it| it.bytes).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.growth.is_empty()
     }

@@ -31,9 +31,16 @@ pub fn is_locked(file: &File, start: u64, length: u64) -> bool {
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err() || lock.l_type != libc::F_UNLCK as i16
 }
 
-/// Whether somebody who can write the file holds the byte. Any reader could take a read lock.
-pub fn is_write_locked(file: &File, byte: u64) -> bool {
-    let mut lock = write_lock(byte, 1);
+/// Locks the whole file, if nobody else holds any of it.
+pub fn try_lock_all(file: &File) -> io::Result<()> {
+    Ok(fcntl(file, FcntlArg::F_OFD_SETLK(&write_lock(0, 0))).map(drop)?)
+}
+
+/// Whether somebody who can write the file holds a lock in the range. Any reader could take a read
+/// lock, and only a write lock stands in the way of another of those.
+pub fn is_write_locked(file: &File, start: u64, length: u64) -> bool {
+    let mut lock = write_lock(start, length);
+    lock.l_type = libc::F_RDLCK as _;
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type == libc::F_WRLCK as i16
 }
 

@@ -10,12 +10,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::signal::kill;
 use nix::time::ClockId;
-use nix::unistd::{User, geteuid};
+use nix::unistd::{Pid, User, geteuid};
 
 pub(crate) use descriptors::{KeptFile, above_stdio, allocate, receive_files, send_files};
-pub(crate) use locks::{HeldByte, is_locked, is_write_locked, try_lock_byte};
+pub(crate) use locks::{HeldByte, is_locked, is_write_locked, try_lock_all, try_lock_byte};
 pub(crate) use mapping::{Mapping, Shareable};
 
 pub fn user_id() -> u32 {
@@ -49,6 +51,17 @@ pub fn find_user(name: &str) -> Option<u32> {
 /// Tells this process's PID namespace from others; 0 where `/proc` does not say.
 pub fn pid_namespace() -> u64 {
     std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino())
+}
+
+/// Whether a process has ended, though its parent may not have heard. In doubt, it has not.
+pub fn has_ended(pid: u32) -> bool {
+    let is_a_zombie = || {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        // The state follows the name, which is in brackets and may hold any bytes.
+        let after_name = stat.rsplit(|it| *it == b')').next();
+        after_name.is_some_and(|it| it.starts_with(b" Z"))
+    };
+    kill(Pid::from_raw(pid.cast_signed()), None) == Err(Errno::ESRCH) || is_a_zombie()
 }
 
 pub fn is_secure_exec() -> bool {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::units::{Identity, uuid_digits};
+
 pub const RUN_VARIABLE: &str = "VRAMCAP_RUN";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +24,19 @@ pub struct FromRun {
     pub private_root: Option<PathBuf>,
     /// The id of the innermost preemptible job, or 0.
     pub job: u64,
+    /// The id of the innermost run, or 0.
+    pub run: u64,
+    /// The cards that a run took for its job, each by its UUID and with its index. Empty if it asked
+    /// for no cards.
+    pub cards: BTreeMap<String, u32>,
     /// The report that a run writes, so that nobody inside it need.
     pub report: Option<String>,
+}
+
+impl FromRun {
+    /// False for a card other than those that the run took. A reserve does not follow a job there.
+    pub fn is_jobs_card(&self, card: &Identity) -> bool {
+        let is_it = |uuid: &String| uuid_digits(uuid) == uuid_digits(&card.uuid);
+        self.cards.is_empty() || self.cards.keys().any(is_it)
+    }
 }

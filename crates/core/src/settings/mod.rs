@@ -22,7 +22,7 @@ pub use from_run::{FromRun, RUN_VARIABLE};
 pub use key::Key;
 use key::with_settings;
 pub use limits::{Limits, UNLIMITED};
-pub use user_budget::UserBudget;
+pub use user_budget::{FollowedPolicy, UserBudget};
 use value::Value;
 pub use value::{LogLevel, Managed, Overhead, Reserve, SpillOn, Vmm};
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Budget, Key, Limits, Settings, UNLIMITED};
+use super::{Budget, FromRun, Key, Limits, Settings, UNLIMITED};
 use crate::units::{Human, Identity, MIB, Selector};
 
 /// No context is this small.
@@ -81,6 +81,26 @@ pub fn on_card(budgets: &[Budget], limits: &Limits, card: &Identity) -> Vec<Stri
         _ => return warnings,
     });
     warnings
+}
+
+/// For a card that is in use.
+pub fn on_leaving_its_cards(from_run: &FromRun, card: &Identity) -> Vec<String> {
+    let own: Vec<String> = from_run.cards.values().map(u32::to_string).collect();
+    let warning = format!(
+        "this job was given device {}, and has left that for device {}, where it has no reserve; \
+         keep the CUDA_VISIBLE_DEVICES that `vramcap run` starts it with",
+        own.join(" and "),
+        card.index
+    );
+    Vec::from_iter((!from_run.is_jobs_card(card)).then_some(warning))
+}
+
+/// For a process that has a reserve, given how posting it went.
+pub fn on_notice(posted: std::io::Result<()>) -> Vec<String> {
+    let warn = |cause| {
+        format!("other users will not see this reserve: cannot write a notice in /dev/shm: {cause}")
+    };
+    Vec::from_iter(posted.err().map(warn))
 }
 
 /// As a copy that failed leaves it. `/dev/null`, which asks for no file, is not one.

@@ -48,6 +48,7 @@ pub const PHASES: Area = MARKS.then_table(192, 256); // history::phases
 pub const REFUSALS: Area = PHASES.then_table(1920, 256); // history::refusals
 pub const SECONDS: Area = REFUSALS.then(32 * KIB); // history::refusals
 pub const STEPS_ASIDE: Area = SECONDS.then(8 * KIB); // group::queue
+pub const TURNS: Area = STEPS_ASIDE.then(64); // ledger::entry
 
 // For each card.
 pub const METHODS: Area = CARD_BLOCKS.first(64); // history
@@ -55,13 +56,14 @@ pub const LIMITS: Area = METHODS.then(KIB); // history::limits
 pub const PEAKS: Area = LIMITS.then(18 * KIB); // history::peak
 pub const TIMELINE: Area = PEAKS.then(196 * KIB); // history::timeline
 pub const REFUSAL_COUNTS: Area = TIMELINE.then(64); // history::refusals
-pub const READING: Area = REFUSAL_COUNTS.then(128); // group::queue
+pub const READING: Area = REFUSAL_COUNTS.then(128); // ledger::page
 
 // For each member. These are cleared when it takes its slot.
 pub const MEMBER: Area = MEMBER_BLOCKS.first(4 * KIB + 512); // ledger::members
-pub const BID: Area = MEMBER.then(384); // ledger::reserves
+pub const BID: Area = MEMBER.then(KIB + 128); // ledger::reserves
 pub const CONTRIBUTION: Area = BID.then(2 * KIB); // history::peak
-pub const ENTRY: Area = CONTRIBUTION.then(3 * KIB); // group::entry
+pub const ENTRY: Area = CONTRIBUTION.then(4 * KIB); // ledger::entry
+pub const PRESENCE: Area = ENTRY.then(192); // ledger::presence
 
 // For each reserve.
 pub const RESERVE: Area = RESERVE_BLOCKS.first(1536); // ledger::reserves

@@ -6,7 +6,7 @@ mod file;
 mod folder;
 mod handover;
 pub mod layout;
-mod notice;
+pub(crate) mod notice;
 mod open_files;
 mod record;
 mod slots;
@@ -20,10 +20,10 @@ use file::{LedgerFile, Preamble};
 pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, users_with_default_state};
 pub use handover::Handover;
 use layout::{Block, FORMAT_VERSION, MAX_CARDS, MAX_MEMBERS, MAX_RESERVES};
-pub(crate) use notice::Notice;
+pub use notice::tidy_notices;
 pub(crate) use record::{Record, record};
 pub(crate) use slots::Seat;
-pub(crate) use word::{Kinds, LabelText, Maybe, Text, Word, key_of};
+pub(crate) use word::{Kinds, LabelText, Maybe, Text, Word, from_words, key_of, to_words};
 
 use crate::os::{self, Mapping};
 use crate::settings::Budget;
@@ -176,6 +176,7 @@ impl Store {
     }
 }
 
-pub(crate) fn card_key(card: &Identity) -> u64 {
+/// What a card is known by, in every ledger and notice.
+pub fn card_key(card: &Identity) -> u64 {
     key_of(uuid_digits(&card.uuid).unwrap_or(&card.uuid).bytes())
 }

@@ -1,93 +1,247 @@
-//! How a user who has a reserve tells the others how much of it is in use.
+//! A notice's file: the part of a root that the whole machine can read.
 //!
-//! No user can open another's ledgers. So each of their processes also keeps its use in a small file
-//! that all can read, and locks that for as long as it lives. A reader maps none of it, and takes a
-//! missing or damaged notice for no use, so that at worst it leaves too much free.
+//! It has a page for each of the root's cards, and in each page a row for each of the root's slots.
+//! Its writers map it, and each holds a lock on its ticket's byte. A reader maps none of it, since
+//! the owner could cut the file short, and takes whatever it cannot read for nothing.
 
-use std::fs::{self, File, OpenOptions, Permissions};
-use std::io;
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, ErrorKind};
+use std::mem::offset_of;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use bytemuck::Zeroable;
+
 use super::layout::{MAX_CARDS, MAX_MEMBERS};
-use super::{Word, card_key};
+use super::{Word, key_of, record};
 use crate::os::{self, HeldByte, Mapping};
-use crate::units::Identity;
 
-/// Each card's key, and the bytes held there. A change to this needs a folder of a new name.
-type Uses = [[Word; 2]; MAX_CARDS];
+const FOLDER: &str = "/dev/shm";
+/// The root's id follows, in hex. A change to the layout below needs another prefix.
+const PREFIX: &str = "vramcap-notice-2-";
+const MAGIC: u64 = u64::from_le_bytes(*b"notice\0\0");
+/// No more are read, so that a flood of files cannot stall every program on the machine.
+const MOST_NOTICES: usize = 256;
+const ROW_WORDS: usize = 32;
 
+/// What is in a row is known to its owner alone. All zeroes is an empty one.
+pub type Row = [u64; ROW_WORDS];
+type StoredRow = [Word; ROW_WORDS];
+
+record! {
+    struct Layout {
+        magic: Word,
+        /// When a `run` last brought every row up to date.
+        tended_us: Word,
+        /// That of each page's card; 0 for a page that is not in use.
+        keys: [Word; MAX_CARDS],
+        pages: [Page; MAX_CARDS],
+    }
+}
+
+record! {
+    pub struct Page {
+        /// No row from this index on has ever been used.
+        pub rows_used: Word,
+        pub card: StoredRow,
+        pub members: [StoredRow; MAX_MEMBERS],
+        pub entries: [StoredRow; MAX_MEMBERS],
+    }
+}
+
+fn page_offset(index: usize) -> usize {
+    offset_of!(Layout, pages) + index * size_of::<Page>()
+}
+
+fn identity(found: &Metadata) -> u64 {
+    key_of([found.dev(), found.ino()].map(u64::to_le_bytes).concat())
+}
+
+fn open(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    os::above_stdio(options.read(true).custom_flags(flags).open(path)?)
+}
+
+fn open_to_write(path: &Path) -> io::Result<File> {
+    open(path, OpenOptions::new().write(true))
+}
+
+/// The notice of this process's own root.
 pub struct Notice {
-    uses: Mapping<Uses>,
+    path: PathBuf,
+    layout: Mapping<Layout>,
+    /// Tells the file from an earlier or a later one of its name, and from another container's.
+    pub identity: u64,
     _alive: HeldByte,
 }
 
-fn folder_of(user: u32) -> PathBuf {
-    format!("/dev/shm/vramcap-use-{user}").into()
-}
-
-fn notices_of(user: u32) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(folder_of(user)).into_iter().flatten();
-    let paths = entries.flatten().take(MAX_MEMBERS).map(|it| it.path());
-    paths.filter(|it| it.extension().is_none())
-}
-
-fn open_if_alive(path: &Path, user: u32) -> Option<File> {
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let mut options = OpenOptions::new();
-    let file = options.read(true).custom_flags(flags).open(path).ok()?;
-    let found = file.metadata().ok()?;
-    let is_theirs = found.is_file() && found.uid() == user;
-    (is_theirs && os::is_write_locked(&file, 0)).then_some(file)
-}
-
 impl Notice {
-    pub(crate) fn post() -> io::Result<Self> {
-        let (user, folder) = (os::outer_user_id(), folder_of(os::outer_user_id()));
-        let _ = fs::create_dir(&folder);
-        let found = folder.symlink_metadata()?;
-        if !found.is_dir() || found.uid() != os::user_id() {
-            return Err(io::ErrorKind::PermissionDenied.into());
+    /// Makes the file unless it is there, and shows that the member with this ticket is alive.
+    pub fn join(root: u64, ticket: u64) -> io::Result<Self> {
+        // The kernel would answer with SIGXFSZ, and so kill the program.
+        if size_of::<Layout>() as u64 > os::file_size_limit() {
+            return Err(ErrorKind::FileTooLarge.into());
         }
-        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-        for ended in notices_of(user).filter(|it| open_if_alive(it, os::user_id()).is_none()) {
-            let _ = fs::remove_file(ended);
+        let path = Path::new(FOLDER).join(format!("{PREFIX}{root:016x}"));
+        let file = open(
+            &path,
+            OpenOptions::new().write(true).create(true).mode(0o600),
+        )?;
+        let found = file.metadata()?;
+        if !found.is_file() || found.uid() != os::user_id() {
+            return Err(ErrorKind::PermissionDenied.into());
         }
-        // Under another name until it is locked, or it would be taken for one that has ended.
-        let path = folder.join(os::unique_suffix());
-        let draft = path.with_extension("draft");
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).mode(0o600);
-        let file = options.clone().create_new(true).open(&draft)?;
-        os::allocate(&file, 0..size_of::<Uses>())?;
-        let alive = HeldByte::lock(options.open(&draft)?, 0)?;
+        let alive = HeldByte::lock(open_to_write(&path)?, ticket)?;
+        os::allocate(&file, 0..page_offset(0))?;
+        file.set_len(size_of::<Layout>() as u64)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
-        fs::rename(draft, path)?;
-        Ok(Self {
-            uses: Mapping::shared(&file, None)?,
+        let notice = Self {
+            path,
+            layout: Mapping::shared(&file, None)?,
+            identity: identity(&found),
             _alive: alive,
+        };
+        notice.layout.magic.set(MAGIC);
+        // Until we had the lock, it could be taken for one that had ended.
+        let is_there = notice.is_there();
+        is_there.then_some(notice).ok_or(ErrorKind::NotFound.into())
+    }
+
+    /// False once it has been deleted, as at a logout, or cut short.
+    pub fn is_there(&self) -> bool {
+        let is_whole = |it: &Metadata| it.len() == size_of::<Layout>() as u64;
+        let found = self.path.symlink_metadata();
+        found.is_ok_and(|it| identity(&it) == self.identity && is_whole(&it))
+    }
+
+    pub fn tended_us(&self) -> &Word {
+        &self.layout.tended_us
+    }
+
+    /// The page of the card that has this index in the root, and this key.
+    pub fn page(&self, index: usize, key: u64) -> io::Result<&Page> {
+        if self.layout.keys[index].get() != key {
+            let file = open_to_write(&self.path)?;
+            if identity(&file.metadata()?) != self.identity {
+                return Err(ErrorKind::NotFound.into());
+            }
+            os::allocate(&file, page_offset(index)..page_offset(index + 1))?;
+            self.layout.keys[index].set(key);
+        }
+        Ok(&self.layout.pages[index])
+    }
+}
+
+/// A notice that some process was keeping alive when the list was made.
+pub struct ListedNotice {
+    path: PathBuf,
+    /// The id of its root.
+    pub root: u64,
+    /// The file's owner, which is all about it that can be trusted.
+    pub owner: u32,
+    keys: [u64; MAX_CARDS],
+}
+
+impl ListedNotice {
+    /// All but that of the root `except`. This user's own that have ended are removed.
+    pub fn all(except: Option<u64>) -> io::Result<Vec<Self>> {
+        let named = |entry: fs::DirEntry| {
+            let name = entry.file_name();
+            let root = u64::from_str_radix(name.to_str()?.strip_prefix(PREFIX)?, 16).ok()?;
+            let is_a_file = entry.file_type().is_ok_and(|it| it.is_file());
+            (is_a_file && Some(root) != except).then(|| (entry.path(), root))
+        };
+        let found = fs::read_dir(FOLDER)?.flatten().filter_map(named);
+        let found: Vec<_> = found.take(MOST_NOTICES).collect();
+        Ok(found.into_iter().filter_map(Self::examine).collect())
+    }
+
+    fn examine((path, root): (PathBuf, u64)) -> Option<Self> {
+        let file = open(&path, &mut OpenOptions::new()).ok()?;
+        let found = file.metadata().ok()?;
+        if !os::is_write_locked(&file, 0, 0) {
+            if found.uid() == os::user_id() {
+                let _ = remove_if_ended(&path);
+            }
+            return None;
+        }
+        let [magic, _, keys @ ..]: [u64; 2 + MAX_CARDS] = read(&file, 0)?;
+        let is_sound = magic == MAGIC && found.len() == size_of::<Layout>() as u64;
+        let is_owners_alone = found.is_file() && found.mode() & 0o022 == 0;
+        (is_sound && is_owners_alone).then_some(Self {
+            path,
+            root,
+            owner: found.uid(),
+            keys,
         })
     }
 
-    /// `index` tells the process's cards apart.
-    pub(crate) fn shift(&self, index: usize, card_key: u64, by: i64) {
-        let [key, bytes] = &self.uses[index];
-        key.set(card_key);
-        bytes.shift(by);
+    /// The keys of its cards.
+    pub fn cards(&self) -> impl Iterator<Item = u64> {
+        self.keys.into_iter().filter(|key| *key != 0)
     }
 
-    /// What that user's living processes say that they hold on the card.
-    pub(crate) fn use_by(user: u32, card: &Identity) -> u64 {
-        let (key, mut uses) = (card_key(card).to_le_bytes(), [[[0; 8]; 2]; MAX_CARDS]);
-        let read = |path: PathBuf| {
-            let buffer = uses.as_flattened_mut().as_flattened_mut();
-            open_if_alive(&path, user)?.read_exact_at(buffer, 0).ok()?;
-            uses.iter()
-                .find(|it| it[0] == key)
-                .map(|it| u64::from_le_bytes(it[1]))
-        };
-        notices_of(user)
-            .filter_map(read)
-            .fold(0, u64::saturating_add)
+    /// None if it has no page for the card with this key.
+    pub fn open(&self, key: u64) -> Option<OpenPage> {
+        let start = page_offset(self.keys.iter().position(|it| *it == key)?);
+        let file = open(&self.path, &mut OpenOptions::new()).ok()?;
+        let [rows_used, card @ ..]: [u64; 1 + ROW_WORDS] = read(&file, start)?;
+        let rows_used = usize::try_from(rows_used).ok();
+        Some(OpenPage {
+            file,
+            start,
+            rows_used: rows_used.filter(|it| *it <= MAX_MEMBERS)?,
+            card,
+        })
+    }
+}
+
+/// Removes this user's notices that nobody keeps alive.
+pub fn tidy_notices() {
+    let _ = ListedNotice::all(None);
+}
+
+/// The lock keeps a newcomer from joining between our look and the removal.
+fn remove_if_ended(path: &Path) -> io::Result<()> {
+    let file = open_to_write(path)?;
+    os::try_lock_all(&file)?;
+    match identity(&file.metadata()?) == identity(&path.symlink_metadata()?) {
+        true => fs::remove_file(path),
+        false => Ok(()),
+    }
+}
+
+fn read<const WORDS: usize>(file: &File, offset: usize) -> Option<[u64; WORDS]> {
+    let mut words = [0; WORDS];
+    let read = file.read_exact_at(bytemuck::bytes_of_mut(&mut words), offset as u64);
+    read.ok().map(|()| words)
+}
+
+/// One page of another root's notice.
+pub struct OpenPage {
+    file: File,
+    start: usize,
+    rows_used: usize,
+    pub card: Row,
+}
+
+impl OpenPage {
+    fn table(&self, offset: usize) -> Vec<Row> {
+        let mut rows = vec![Row::zeroed(); self.rows_used];
+        let (bytes, offset) = (bytemuck::cast_slice_mut(&mut rows), self.start + offset);
+        let read = self.file.read_exact_at(bytes, offset as u64);
+        read.map_or(Vec::new(), |()| rows)
+    }
+
+    pub fn members(&self) -> Vec<Row> {
+        self.table(offset_of!(Page, members))
+    }
+
+    pub fn entries(&self) -> Vec<Row> {
+        self.table(offset_of!(Page, entries))
+    }
+
+    pub fn is_alive(&self, ticket: u64) -> bool {
+        os::is_write_locked(&self.file, ticket, 1)
     }
 }

@@ -62,6 +62,12 @@ impl Store {
         self.only::<Slots>().joined.get()
     }
 
+    /// That of the slot's member; none if it has no member.
+    pub(crate) fn ticket_in(&self, slot: usize) -> Option<u64> {
+        let owner = self.owners().get(slot)?.get();
+        (owner & READY != 0).then_some(owner >> 1)
+    }
+
     /// The slots of those not yet known to be dead.
     pub(crate) fn slots(&self) -> impl Iterator<Item = usize> + Clone {
         let owners = self.owners().iter().enumerate();

@@ -4,6 +4,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use bytemuck::{CheckedBitPattern, NoUninit};
+
 use super::record;
 use crate::os::Shareable;
 use crate::units::{ByKind, Kind};
@@ -54,6 +56,20 @@ impl Word {
         let pairs = words.into_iter().zip(values);
         pairs.for_each(|(word, value)| word.set(*value));
     }
+}
+
+/// A plain value as words, with zeroes after it.
+pub fn to_words<T: NoUninit, const WORDS: usize>(value: &T) -> [u64; WORDS] {
+    const { assert!(size_of::<T>() <= WORDS * size_of::<u64>()) };
+    let mut words = [0; WORDS];
+    bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(value));
+    words
+}
+
+/// None if the words are no valid value.
+pub fn from_words<T: CheckedBitPattern>(words: &[u64]) -> Option<T> {
+    let bytes = bytemuck::cast_slice(words).get(..size_of::<T>())?;
+    bytemuck::checked::try_pod_read_unaligned(bytes).ok()
 }
 
 record! {

@@ -93,7 +93,7 @@ pub fn config_file(input: &[u8]) -> bool {
 fn work((store, _): (Store, bool)) -> store::Result<Membership> {
     let links = vec![Link::new(store, Role::Group)];
     let member = Membership::new(
-        Chain { links },
+        Chain::of(links),
         "worker",
         &"job.py".parse::<Label>().unwrap(),
     )?;

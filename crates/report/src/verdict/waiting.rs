@@ -34,20 +34,33 @@ pub fn verdict(report: &Report) -> Option<Verdict> {
         );
     }
     if !waiting.waits_for.is_empty() {
-        facts.insert(0, format!("It waits for {}.", waiting.waits_for));
+        let waits = if report.exit.is_some() {
+            "waited"
+        } else {
+            "waits"
+        };
+        facts.insert(0, format!("It {waits} for {}.", waiting.waits_for));
     }
     let wish = match waiting.reserve {
         0 => "room".into(),
         bytes => format!("a reserve of {}", Human(bytes)),
     };
+    let waited = Span(report.duration_ms);
+    let (headline, steps) = match report.exit {
+        None => (
+            format!("It has waited {waited} for {wish}, and is {place}."),
+            vec![Advice::StartsByItself.into()],
+        ),
+        Some(_) => (
+            format!("It ended in the queue after {waited}, while it waited for {wish}."),
+            vec![],
+        ),
+    };
     Some(Verdict {
         cause: Cause::Waiting,
         device: None,
-        headline: format!(
-            "It has waited {} for {wish}, and is {place}.",
-            Span(report.duration_ms)
-        ),
+        headline,
         facts,
-        steps: vec![Advice::StartsByItself.into()],
+        steps,
     })
 }

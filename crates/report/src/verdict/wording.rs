@@ -114,7 +114,7 @@ fn words(advice: &Advice) -> String {
         ErrorWasCaught => "Nothing needs changing: the program caught the error, and went on without that memory.".into(),
         ProbingIsRoutine => "Nothing needs changing. Autotuners and allocators probe by asking for too much; TensorRT skips such tactics, so its engine may be slower than with more memory.".into(),
         SpillIsSlow { spilled } => format!("Spilled memory is slow. For full speed it needs {} more on the card.", Human(*spilled)),
-        StartsByItself => "It starts by itself once there is room. A smaller `--reserve` may start sooner.".into(),
+        StartsByItself => "While its `vramcap run` lives, it starts by itself once there is room. A smaller `--reserve` may start sooner.".into(),
     }
 }
 

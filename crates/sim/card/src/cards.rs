@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use crate::identity::serial_of;
 use crate::liveness::LockFile;
 use crate::reaping::{Need, reap};
 use crate::state::{Grant, MAX_PROCESSES, Slot};
@@ -76,7 +77,7 @@ pub struct Cards {
 impl Cards {
     /// Opens the cards that the environment describes.
     pub fn open() -> Result<Self, String> {
-        let settings = Settings::from_env()?;
+        let mut settings = Settings::from_env()?;
         let (state, locks) = match &settings.dir {
             None => (
                 State::private(&settings.cards).map_err(|error| error.to_string())?,
@@ -85,6 +86,10 @@ impl Cards {
             Some(dir) => open_shared(dir, &settings.cards)
                 .map_err(|error| format!("cannot use VRAMCAP_SIM_DIR {dir:?}: {error}"))?,
         };
+        // Jobs on two simulated machines must not take each other for neighbours.
+        settings.serial = settings
+            .serial
+            .or_else(|| serial_of(settings.dir.as_ref()?));
         Ok(Self {
             settings,
             state,

@@ -1,18 +1,40 @@
 //! How cards are told apart, and which of them CUDA sees.
 
 use std::cmp::Reverse;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use crate::Settings;
+
+const TEMPLATE: [u8; 16] = *b"\0vramcap-sim-gpu";
 
 /// A card's PCI address.
 pub fn bus_id(card: usize) -> String {
     format!("0000:{:02X}:00.0", card + 1)
 }
 
+/// The end of the UUIDs of the cards that are shared through `dir`. It is the same by any path to it.
+pub(crate) fn serial_of(dir: &Path) -> Option<u32> {
+    let found = dir.metadata().ok()?;
+    Some((found.ino() ^ found.ino() >> 32 ^ found.dev().wrapping_mul(0x9e37_79b9)) as u32)
+}
+
+/// Whether the UUID is that of a simulated card, and not of one in this process's `VRAMCAP_SIM_DIR`.
+pub fn is_of_another_machine(uuid: &str) -> bool {
+    let digits = uuid.trim_start_matches("GPU-").replace('-', "");
+    let Ok(bytes) = u128::from_str_radix(&digits, 16).map(u128::to_be_bytes) else {
+        return false;
+    };
+    let own = Settings::from_env()
+        .ok()
+        .and_then(|it| it.serial.or(serial_of(&it.dir?)));
+    bytes[1..12] == TEMPLATE[1..12] && own.is_none_or(|it| bytes[12..] != it.to_be_bytes())
+}
+
 impl Settings {
     /// A card's UUID. The first byte tells one machine's cards apart, so that short prefixes do too.
     pub fn uuid(&self, card: usize) -> [u8; 16] {
-        let mut uuid = *b"\0vramcap-sim-gpu";
+        let mut uuid = TEMPLATE;
         uuid[0] = 0xa0 + card as u8;
         if let Some(serial) = self.serial {
             uuid[12..].copy_from_slice(&serial.to_be_bytes());

@@ -17,7 +17,7 @@ mod times;
 
 pub use calls::log_call;
 pub use cards::{Account, Cards, Holder, Member, pid_namespace};
-pub use identity::bus_id;
+pub use identity::{bus_id, is_of_another_machine};
 pub use messages::{complain, say_not_simulated};
 pub use models::{MODELS, Model};
 pub use once::RacyOnce;
