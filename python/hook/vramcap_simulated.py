@@ -1,6 +1,6 @@
 """What lets an unedited PyTorch script run on the simulated card, with a note for each change.
 
-cuDNN, NCCL and cuFFT need NVIDIA's own driver, so something else stands in for each.
+cuDNN, NCCL, cuFFT and cuSOLVER need NVIDIA's own driver, so something else stands in for each.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import os
 
 from vramcap_hook import after_import, note
 from vramcap_kernels import wrap
+from vramcap_libraries import Libraries
 from vramcap_values import Values
 
 TYPE_CHECKING = False
@@ -16,10 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-CONVOLUTIONS = (
-    "cuDNN cannot run on a simulated card, so PyTorch's own convolutions stood in. cuDNN's "
-    "workspaces are missing from the figures, and can take hundreds of MiB or more."
-)
 RECURRENT_LAYERS = (
     "cuDNN cannot run on a simulated card, so PyTorch's own recurrent layers stood in. They keep "
     "other buffers than cuDNN's, so a GPU may need much more or less."
@@ -35,10 +32,6 @@ COLLECTIVES = (
 COPIES_BETWEEN_CARDS = (
     "NCCL cannot run on a simulated card, so plain copies between the cards stood in. NCCL's "
     "buffers are missing from the figures, and can take hundreds of MiB on each card."
-)
-TRANSFORMS = (
-    "cuFFT cannot run on a simulated card, so each Fourier transform only got a result of the "
-    "right shape. cuFFT's workspaces are missing from the figures."
 )
 TOO_OLD = (
     "This PyTorch is older than 2.9, so even its counters and masks hold values that no kernel "
@@ -64,9 +57,9 @@ def _adapt(torch: Any) -> None:
     if not hasattr(torch.library, "get_kernel"):
         note(TOO_OLD)
         return
-    wrap(torch, Values(torch).wrappers())
+    values = Values(torch)
+    wrap(torch, values.wrappers() | Libraries(torch, values).wrappers())
     _note_cudnn_users(torch)
-    _replace_cufft(torch)
 
 
 def _has_simulated_driver() -> bool:
@@ -85,10 +78,6 @@ def _turn_off_cudnn(torch: Any) -> None:
 
 
 def _note_cudnn_users(torch: Any) -> None:
-    def convolve(run: Callable[[], Any], *_: Any) -> Any:
-        note(CONVOLUTIONS)
-        return run()
-
     def attend(run: Callable[[], Any], *_: Any) -> Any:
         # PyTorch prefers cuDNN's attention on these cards alone.
         if torch.cuda.get_device_capability()[0] in (9, 10):
@@ -99,7 +88,6 @@ def _note_cudnn_users(torch: Any) -> None:
     wrap(
         torch,
         {
-            aten.convolution.default: convolve,
             aten._scaled_dot_product_flash_attention.default: attend,
             aten._scaled_dot_product_efficient_attention.default: attend,
         },
@@ -114,18 +102,6 @@ def _note_cudnn_users(torch: Any) -> None:
         flatten(layer)
 
     torch.nn.RNNBase.flatten_parameters = flatten_parameters
-
-
-def _replace_cufft(torch: Any) -> None:
-    def shape_only(_: Any, operator: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        note(TRANSFORMS)
-        signal, *rest = args
-        result = operator(torch.empty_like(signal, device="meta"), *rest, **named)
-        return torch.empty_like(result, device=signal.device)
-
-    aten = torch.ops.aten
-    transforms = aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default
-    wrap(torch, dict.fromkeys(transforms, shape_only))
 
 
 def _load_nvrtc_builtins(torch: Any) -> None:

@@ -132,6 +132,15 @@ class Values:
                 return result
         is_plain = (target.dtype, target.shape) == (source.dtype, source.shape)
         if is_plain and target.is_contiguous() and source.is_contiguous():
+            if (
+                target.is_cuda
+                and source.is_cpu
+                and is_float(source)
+                and source.numel() > MOST_WHOLE
+            ):
+                # Weights steer nothing, and keeping them would take as much of the host's memory.
+                self.marks.set(target, None)
+                return target
             # The card's copy engine has done it, whatever the size.
             result = run()
             if target.is_cuda:

@@ -56,7 +56,8 @@ PUBLISHED = {
 NEEDS = {"vision": ["torchvision"], "language": ["transformers", "accelerate", "peft"]}
 NEEDS["bert"] = ["transformers", "accelerate"]
 # The named cards, each under a word of its real name or under its compute capability.
-BY_NAME = {"H200": "h200", "L4": "l4"}
+BY_NAME = {it.upper(): it for it in ("b200", "h200", "l4", "l40s", "a10g", "t4")}
+BY_NAME |= {"A100-SXM4-40GB": "a100-40", "3090": "rtx3090", "5090": "rtx5090"}
 BY_CAPABILITY = {(8, 0): "a100", (8, 6): "rtx3060", (8, 9): "rtx4090", (9, 0): "h100"}
 BY_CAPABILITY[12, 0] = "rtx5070-wsl"
 # torch.compile is slow. These cases come on top of the suite's own time.

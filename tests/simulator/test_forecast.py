@@ -18,7 +18,7 @@ import sys, torch
 layer = torch.nn.Conv2d(64, 64, 1).cuda()
 layer(torch.empty(int(sys.argv[1]), 64, 2048, 2048, device="cuda"))
 """
-LARGE = ["h100", "a100", "h200"]
+LARGE = ["rtx4090", "rtx3090", "rtx5090", "a100-40", "l40s", "h100", "a100", "h200", "b200"]
 
 
 def fit(bench, card, *words):
@@ -36,11 +36,11 @@ def take(mebibytes):
 @pytest.mark.parametrize(
     ("mebibytes", "fits", "tight"),
     [
-        (4000, ["rtx5070-wsl", "rtx3060", "l4", "rtx4090", *LARGE], []),
+        (4000, ["rtx5070-wsl", "rtx3060", "t4", "l4", "a10g", *LARGE], []),
         # The WSL card is the larger of the two, but for its desktop.
-        (11_000, ["l4", "rtx4090", *LARGE], ["rtx3060"]),
-        (22_000, ["rtx4090", *LARGE], ["l4"]),
-        (140_000, [], ["h200"]),
+        (11_000, ["t4", "l4", "a10g", *LARGE], ["rtx3060"]),
+        (22_000, LARGE, ["l4", "a10g"]),
+        (140_000, ["b200"], ["h200"]),
     ],
 )
 def test_the_answer_has_the_context_a_margin_and_the_cards(bench, mebibytes, fits, tight):
@@ -75,10 +75,10 @@ def test_the_headroom_that_a_search_suggests_keeps_the_margin(bench):
 
 @pytest.mark.clients
 def test_the_largest_batch_of_a_convolution_is_found(bench):
-    """Each image takes 1 GiB going in and 1 GiB coming out."""
+    """Each image takes 1 GiB going in and 1 GiB coming out, and the workspace takes 1 GiB."""
     found, said = fit(bench, "rtx3060", "--vary", "n=4..64", "--", PYTORCH, "-c", CONVOLVE, "{n}")
     assert (found["largest"], found["fails_with"]) == (5, 6)
-    assert said.count("own convolutions stood in") == 1
+    assert said.count("stood in for each convolution") == 1
     assert "cuDNN" in found["forecast"]["margin_parts"][-1]["reason"]
 
 

@@ -20,6 +20,13 @@ CARDS = {
     "l4": ("NVIDIA L4", (8, 9), 23034),
     "rtx4090": ("NVIDIA GeForce RTX 4090", (8, 9), 24564),
     "rtx3060": ("NVIDIA GeForce RTX 3060", (8, 6), 12288),
+    "b200": ("NVIDIA B200", (10, 0), 183359),
+    "a100-40": ("NVIDIA A100-SXM4-40GB", (8, 0), 40960),
+    "l40s": ("NVIDIA L40S", (8, 9), 46068),
+    "a10g": ("NVIDIA A10G", (8, 6), 23028),
+    "t4": ("Tesla T4", (7, 5), 15360),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 32607),
+    "rtx3090": ("NVIDIA GeForce RTX 3090", (8, 6), 24576),
     "rtx5070-wsl": ("NVIDIA GeForce RTX 5070", (12, 0), 12227),
 }
 SHARED_UUID = b"\xa0vramcap-sim-gpu"
@@ -59,7 +66,7 @@ def test_a_named_card_has_its_identity_and_its_costs(bench, card):
     name, capability, total = CARDS[card]
     program = bench.configure(sim_cards=card).start()
     context, first_launch = costs(program)
-    assert 200 * MIB <= context < GIB and context % (2 * MIB) == 0 and first_launch > 0
+    assert 100 * MIB <= context < GIB and context % (2 * MIB) == 0 and first_launch > 0
     assert text(program.ok("cuDeviceGetName", bytes(96), 96, 0)) == name
     assert text(program.ok("nvmlDeviceGetName", nvml_device(program, 0), bytes(96), 96)) == name
     assert tuple(program.ok("cuDeviceGetAttribute", OUT, it, 0) for it in (75, 76)) == capability
@@ -194,7 +201,12 @@ def test_on_wsl_nvml_can_miss_a_part_of_the_desktop(bench):
 
 @pytest.mark.parametrize(
     ("order", "visible", "first"),
-    [("", "0,1", "h100"), ("", "1", "l4"), ("PCI_BUS_ID", "0,1", "l4"), ("PCI_BUS_ID", "1", "h100")],
+    [
+        ("", "0,1", "h100"),
+        ("", "1", "l4"),
+        ("PCI_BUS_ID", "0,1", "l4"),
+        ("PCI_BUS_ID", "1", "h100"),
+    ],
 )
 def test_cuda_numbers_the_fastest_card_first_unless_told_otherwise(bench, order, visible, first):
     bench.configure(sim_cards="l4,h100", CUDA_DEVICE_ORDER=order, CUDA_VISIBLE_DEVICES=visible)

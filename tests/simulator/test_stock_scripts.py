@@ -82,7 +82,7 @@ def test_vision_recurrent_and_hugging_face_scripts_are_sized(bench):
 
     assert scripts.finish() == 0
     notes = notes_said_once(bench, scripts.stderr())
-    for part in ("own convolutions", "own recurrent", "own fused attention", "first at vision.py:"):
+    for part in ("each convolution", "own recurrent", "own fused attention", "first at vision.py:"):
         assert part in notes
     assert "NCCL" not in notes
 

@@ -97,10 +97,48 @@ signal = torch.ones(8, 64, device="cuda", requires_grad=True)
 spectrum = torch.fft.rfft(signal)
 spectrum.real.sum().backward()
 print(*spectrum.shape, *signal.grad.shape)
-torch.linalg.qr(signal)
+signal.to_sparse_csr() @ signal.t()
 """
     ran = bench.execute(*under_run("--simulate", "12GiB"), PYTORCH, "-c", script)
     assert (ran.returncode, ran.stdout) == (1, "8 33 8 64\n")
-    replaced, explained, traceback, *_ = ran.stderr.splitlines()
-    assert "cuFFT cannot run" in replaced and traceback.startswith("Traceback")
-    assert "cuSOLVER" in explained and "run that step on the CPU" in explained
+    replaced, explained = [it for it in ran.stderr.splitlines() if it.startswith("vramcap")][:2]
+    assert "cuFFT cannot run" in replaced and "-cudart" not in explained
+    assert "(libcusparse.so" in explained and "run that step on the CPU" in explained
+
+
+def test_convolutions_solvers_and_weights_take_what_the_manual_says(bench):
+    torch = pytorch(bench, "--simulate", "12GiB")
+    torch.python("""
+def peak(work):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    held["result"] = work()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) >> 8
+
+layer = torch.nn.Conv2d(256, 256, 3, padding=1).cuda().half()
+image = torch.empty(1, 256, 1024, 1024, device="cuda", dtype=torch.half, requires_grad=True)
+gradient = torch.empty_like(image)
+""")
+    # The output or the input's gradient, and a workspace of that size. The weights' takes 1 MiB.
+    assert torch.value("peak(lambda: layer(image))") == 512 + 512
+    assert torch.value("peak(lambda: held['result'].backward(gradient))") == 512 + 512 + 1
+    assert torch.value("[list(it.grad.shape) for it in layer.parameters()]")[1] == [256]
+    last = "layer(image.detach().to(memory_format=torch.channels_last)).stride(1)"
+    assert torch.value(last) == 1
+
+    torch.python("matrix = torch.tensor([[2.0, 0], [0, 4]]).cuda()")
+    assert torch.value("torch.linalg.solve(matrix, matrix.sum(0) * 3).tolist()") == [3, 3]
+    torch.python("""
+noise = torch.nn.init.orthogonal_(torch.empty(64, 64, device="cuda"))
+for name in "inv det slogdet cholesky svd eigh eig eigvals pinv lu lu_factor".split():
+    getattr(torch.linalg, name)(noise)
+torch.linalg.solve(noise, noise[0]), torch.linalg.lstsq(noise, noise), noise.cholesky_solve(noise)
+""")
+    assert torch.stderr().count("cuSOLVER cannot run") == 1
+
+    torch.python("weights = torch.ones(16 << 20); before = resident()")
+    torch.python("held['weights'] = [weights.cuda() for _ in range(16)]")
+    assert torch.value("resident() - before") < 64

@@ -26,7 +26,7 @@ pub struct Model {
 }
 
 /// Every named card.
-pub const MODELS: [Model; 7] = [
+pub const MODELS: [Model; 14] = [
     Model {
         key: "h100",
         name: "NVIDIA H100 80GB HBM3", // huggingface/text-generation-inference#2572
@@ -89,6 +89,83 @@ pub const MODELS: [Model; 7] = [
         cuda_total: 11_938 * MIB,        // assumed
         nvml_total: 12_288 * MIB,        // geerlingguy/raspberry-pi-pcie-devices#790
         context: 200 * MIB,              // assumed
+        first_launch: 48 * MIB,          // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "b200",
+        name: "NVIDIA B200",         // NVIDIA/TensorRT-LLM#10278
+        compute_capability: (10, 0), // pytorch/ao#4002
+        cuda_total: 182_630 * MIB,   // pytorch/ao#4002, as 178.35 GiB
+        nvml_total: 183_359 * MIB,   // NVIDIA/TensorRT-LLM#10278
+        context: 520 * MIB,          // assumed
+        first_launch: 96 * MIB,      // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "a100-40",
+        name: "NVIDIA A100-SXM4-40GB", // bottlerocket-os/bottlerocket#3873
+        compute_capability: (8, 0),    // bottlerocket-os/bottlerocket#3873
+        cuda_total: 40_339 * MIB,      // bottlerocket-os/bottlerocket#3873
+        nvml_total: 40_960 * MIB,      // modal-labs/modal-client#2797
+        context: 414 * MIB,            // assumed
+        first_launch: 80 * MIB,        // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "l40s",
+        name: "NVIDIA L40S",        // akash-network/provider-configs#99
+        compute_capability: (8, 9), // developer.nvidia.com/cuda-gpus
+        cuda_total: 45_468 * MIB,   // assumed
+        nvml_total: 46_068 * MIB,   // modal-labs/modal-client#2797
+        context: 414 * MIB,         // assumed
+        first_launch: 80 * MIB,     // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "a10g",
+        name: "NVIDIA A10G",        // NVIDIA/DCGM#232
+        compute_capability: (8, 6), // developer.nvidia.com/cuda-gpus
+        cuda_total: 22_588 * MIB,   // assumed
+        nvml_total: 23_028 * MIB,   // NVIDIA/DCGM#232
+        context: 256 * MIB,         // assumed
+        first_launch: 48 * MIB,     // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "t4",
+        name: "Tesla T4",           // robbyant-research/MagicQuill#57
+        compute_capability: (7, 5), // developer.nvidia.com/cuda-gpus
+        cuda_total: 14_910 * MIB,   // Zheng-Chong/CatVTON#133, as 14.56 GiB
+        nvml_total: 15_360 * MIB,   // modal-labs/modal-client#2797
+        context: 100 * MIB,         // assumed
+        first_launch: 48 * MIB,     // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "rtx5090",
+        name: "NVIDIA GeForce RTX 5090", // noonghunna/club-3090#741
+        compute_capability: (12, 0),     // ikawrakow/ik_llama.cpp#514
+        cuda_total: 32_110 * MIB,        // assumed
+        nvml_total: 32_607 * MIB,        // noonghunna/club-3090#741
+        context: 500 * MIB,              // assumed
+        first_launch: 96 * MIB,          // assumed
+        wsl: false,
+        desktop: 0,
+    },
+    Model {
+        key: "rtx3090",
+        name: "NVIDIA GeForce RTX 3090", // noonghunna/club-3090#741
+        compute_capability: (8, 6),      // abetlen/llama-cpp-python#1939
+        cuda_total: 24_126 * MIB,        // assumed
+        nvml_total: 24_576 * MIB,        // noonghunna/club-3090#741
+        context: 256 * MIB,              // assumed
         first_launch: 48 * MIB,          // assumed
         wsl: false,
         desktop: 0,

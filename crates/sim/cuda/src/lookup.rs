@@ -60,32 +60,58 @@ pub fn find_v1(name: Text, found: Out<Address>, version: i32, flags: u64) -> Res
 /// one as it starts, and then fails with an error that hides the cause.
 pub fn export_table(table: Out<Address>, _id: In<[u8; 16]>) -> Result {
     static SAID: AtomicBool = AtomicBool::new(false);
-    if !is_called_by_nvrtc() && !SAID.swap(true, Relaxed) {
-        complain(
-            "the driver's private tables were asked for, and are not simulated: code that has \
-             NVIDIA's runtime linked in statically (such as TensorRT, cuDNN, NCCL or cuSOLVER) \
-             needs a real GPU; build your own with -cudart=shared, or run that step on the CPU",
-        );
+    let callers = callers();
+    // NVRTC asks too, but compiles without the tables.
+    let is_nvrtc = callers.iter().any(|it| it.contains("/libnvrtc"));
+    if !is_nvrtc && !SAID.swap(true, Relaxed) {
+        let (who, way_out) = match callers.iter().find_map(|it| in_a_wheel(it)) {
+            Some(wheel) => (wheel, "run that step on the CPU, or use a GPU"),
+            None => (
+                "code such as TensorRT, cuDNN or NCCL".into(),
+                "build your own with -cudart=shared, or run that step on the CPU",
+            ),
+        };
+        complain(&format!(
+            "the driver's private tables were asked for, and are not simulated: {who} has \
+             NVIDIA's runtime linked in statically, and needs a real GPU; {way_out}"
+        ));
     }
     table.set(0)?;
     Err(Error::InvalidValue)
 }
 
-/// NVRTC asks too, but compiles without the tables.
-fn is_called_by_nvrtc() -> bool {
+/// Names a library that came with a Python package, which its user cannot build another way.
+fn in_a_wheel(path: &str) -> Option<String> {
+    let (_, inside) = path.rsplit_once("-packages/")?;
+    let (package, file) = (inside.split('/').next()?, inside.rsplit('/').next()?);
+    let known = [
+        ("cupy", "CuPy"),
+        ("jax", "JAX"),
+        ("onnxruntime", "ONNX Runtime"),
+    ];
+    let name = match known.iter().find(|(start, _)| package.starts_with(start)) {
+        Some((_, name)) => (*name).into(),
+        // vramcap's own wheel holds the simulated card.
+        None if package.starts_with("vramcap") => return None,
+        None => format!("the Python package {}", package.escape_debug()),
+    };
+    Some(format!("{name} ({})", file.escape_debug()))
+}
+
+/// The file of each frame of this thread's stack, innermost first.
+fn callers() -> Vec<String> {
     let mut frames = [std::ptr::null_mut(); 16];
     // SAFETY: the array has room for as many frames as are asked for.
     let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
-    frames[..depth as usize].iter().any(|&frame| {
+    let file = |frame: &*mut libc::c_void| {
         // SAFETY: zeroes are a valid `Dl_info`, and its name is read only once `dladdr` has set it.
         unsafe {
             let mut found: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(frame, &mut found) != 0
-                && CStr::from_ptr(found.dli_fname)
-                    .to_string_lossy()
-                    .contains("/libnvrtc")
+            (libc::dladdr(*frame, &mut found) != 0)
+                .then(|| CStr::from_ptr(found.dli_fname).to_string_lossy().into())
         }
-    })
+    };
+    frames[..depth as usize].iter().filter_map(file).collect()
 }
 
 pub fn driver_version(version: Out<i32>) -> Result {
