@@ -84,11 +84,14 @@ def test_on_wsl_a_fixed_overhead_takes_the_place_of_the_allowance(bench):
 def test_threads_that_retain_the_primary_context_at_once_pay_for_one(card):
     program = card.start(env=card.environment(preload=True, limit="400MiB", sim_context_ms=200))
     program.ok("cuInit", 0)
-    assert program.python("""
+    assert (
+        program.python("""
 from concurrent.futures import ThreadPoolExecutor
 retain = lambda _: cuda("").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 result = list(ThreadPoolExecutor(4).map(retain, range(4)))
-""") == [0] * 4
+""")
+        == [0] * 4
+    )
     assert program.use().used() == CONTEXT
 
 

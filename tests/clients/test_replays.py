@@ -60,7 +60,9 @@ def test_spill_does_not_cure_wsl_build_without_host_vmm(bench):
 
 @HANDLES
 @pytest.mark.parametrize("size", ["--share", "--fixed"])
-def test_a_buffer_smaller_than_the_card_fails_only_when_the_desktop_holds_memory(desktop, size, handles):
+def test_a_buffer_smaller_than_the_card_fails_only_when_the_desktop_holds_memory(
+    desktop, size, handles
+):
     assert_ran_out(replay(desktop, f"wsl-build {size} --handles {handles}"), "cuMemCreate")
     desktop.judge.call("vramcapSimSetDesktop", 0, 0)
     assert_finished(replay(desktop, f"wsl-build {size} --handles {handles}"))

@@ -30,6 +30,7 @@ class Run:
     result: Json = field(default_factory=dict)
     peak: int = 0
     held: list[int] = field(default_factory=list)
+    is_on_wsl: bool = False
 
     def describe(self) -> str:
         # In whole lines: half of a user's name would not be found and kept out of the record.
@@ -63,7 +64,7 @@ class Machine:
         """Runs `command` under `vramcap run` with `flags`; with none, without vramcap."""
         if flags is not None:
             command = [self.vramcap, "run", *flags.split(), "--", *command]
-        run = Run()
+        run = Run(is_on_wsl=self.card["simulator"]["WSL"] == "1")
         with self.watching(run) as sample, self.child(command, variables or {}) as child:
             assert child.stdin and child.stdout
             for line in child.stdout:

@@ -17,7 +17,12 @@ SCENES = {
 }
 AMONG_GROUPS = {
     "a parent": ("--group team/job", "hold=3500", "near_miss", "--group team --limit 4GiB"),
-    "both": ("--group team/job --limit 2GiB", "hold=3500", "near_miss", "--group team --limit 4GiB"),
+    "both": (
+        "--group team/job --limit 2GiB",
+        "hold=3500",
+        "near_miss",
+        "--group team --limit 4GiB",
+    ),
     "a reserve": ("", "hold=7000", "reserved", "--group server --reserve 6GiB"),
     "a process": ("--group g --limit 2GiB", "hold=3000", "near_miss", "--group g --limit 8GiB"),
 }

@@ -23,7 +23,8 @@ def test_a_group_of_older_processes_is_not_shared_and_they_are_named(bench, old,
     assert bare.code("cuInit", 0) != 0
     for said in refused.stderr, bare.stderr(), bench.vramcap("health", "g").stdout:
         assert "older vramcap" in said and "restart them" in said
-        assert f"(pid {veteran.pid()})" in said
+        # The first release keeps no descriptor open, by which its processes could be found.
+        assert old == FIRST or f"(pid {veteran.pid()})" in said
     assert_room(veteran, 4 * GIB)
     veteran.finish()
     assert_room(bench.under_run("--group", group, "--limit", "2GiB"), 2 * GIB)

@@ -111,6 +111,7 @@ def test_state_of_format_2_still_means_the_same(bench):
     `team` has a limit of 10 GiB, and `team/job` in it a reserve of 6 GiB. Its
     member "trainer" holds 1 GiB, and was refused 20 GiB in the phase "load". "second" waits for 8.
     """
+    bench.configure(sim_serial=1)
     with tarfile.open(FIXTURES / "groups/format-2.tar.xz") as archive:
         archive.extractall(bench.state_dir, filter="tar")
     with ExitStack() as files:

@@ -1,18 +1,21 @@
 """A machine with users and a policy: a mount namespace with its own /etc, /home, /usr/local and
 /dev/shm. Making one takes root."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support import VRAMCAP
+from support import VRAMCAP, wait_until
 from support.groups import fixture
 from support.program import Program
 
 USERS = {"alice": 51001, "bob": 51002}
+THREE_USERS = USERS | {"chen": 51003}
 COMMAND, PRELOAD = "/usr/local/bin/vramcap", "/usr/local/lib/libvramcap.so"
 MOUNTS = """set -e
 cp -a /etc "$1/etc"; mount --bind "$1/etc" /etc; mount --bind "$1/local" /usr/local
@@ -25,11 +28,17 @@ class Asker(Program):
 
     def ask(self, mib):
         """Whether it got that much, and the total that it is shown in MiB."""
-        print(mib, file=self.process.stdin, flush=True)
+        self.begin_to_ask(mib)
+        return self.answer()
+
+    def answer(self):
         answer = self.process.stdout.readline()
         assert answer, f"it ended with {self.process.wait()}: {self.stderr()}"
         is_granted, total = map(int, answer.split())
         return bool(is_granted), total
+
+    def begin_to_ask(self, mib):
+        print(mib, file=self.process.stdin, flush=True)
 
     def gets(self, mib):
         return self.ask(mib)[0]
@@ -59,10 +68,11 @@ class Machine:
         holder = Program(mounts, self.environment)
         bench.programs.append(holder)
         assert holder.process.stdout.readline() == "ready\n", holder.stderr()
+        self.holder = holder.process.pid
         self.enter = ["nsenter", "--mount", f"--target={holder.process.pid}"]
         self.environment["HOME"] = "/home/root"
         self.shell("mkdir -m 700 /home/root", check=True)
-        for name, number in USERS.items():
+        for name, number in THREE_USERS.items():
             self.append("passwd", f"{name}:x:{number}:{number}::/home/{name}:/bin/sh")
             self.append("shadow", f"{name}:*:20000:0:99999:7:::")
             self.append("group", f"{name}:x:{number}:")
@@ -75,6 +85,14 @@ class Machine:
         (self.etc / name).parent.mkdir(exist_ok=True)
         with (self.etc / name).open("a") as file:
             print(text, file=file)
+
+    def install(self, name):
+        """Puts a program of fixtures/groups on every user's path."""
+        shutil.copy(fixture(self.bench, name), self.bench.folder / "local/bin")
+
+    def write_policy(self, text):
+        (self.etc / "vramcap").mkdir(exist_ok=True)
+        (self.etc / "vramcap/config.toml").write_text(text)
 
     def command(self, script, user):
         """With a `user`, the script runs in a real login."""
@@ -90,6 +108,24 @@ class Machine:
         """`script` must end in `ask`."""
         self.bench.programs.append(Asker(self.command(script, user), self.environment))
         return self.bench.programs[-1]
+
+    def queued(self, flags, user):
+        """An `ask` whose `run` has said that it waits."""
+        program = self.start(f"exec vramcap run --queue {flags} -- ask", user)
+        wait_until(lambda: "waiting for" in program.stderr())
+        return program
+
+    def pids(self, user, name, words=""):
+        """Of the user's living processes on this machine. Another test's machine has the same users."""
+        own = os.readlink(f"/proc/{self.holder}/ns/mnt")
+
+        def is_here(pid):
+            with contextlib.suppress(OSError):
+                is_named = Path(f"/proc/{pid}/comm").read_text() == f"{name}\n"
+                return is_named and os.readlink(f"/proc/{pid}/ns/mnt") == own
+
+        found = self.shell(f"pgrep --euid {user} --full '{words}'").stdout.split()
+        return [int(it) for it in found if is_here(it)]
 
     def status(self, flags="", user=None):
         return json.loads(self.shell(f"vramcap status --json {flags}", user).stdout)

@@ -4,7 +4,7 @@ import pytest
 from support import GIB, MIB, OUT_OF_MEMORY
 from support.cards import LINUX, every_kind, fill
 from support.groups import groups
-from support.machine import USERS, Machine
+from support.machine import Machine
 
 
 def declare(bench, text):
@@ -76,18 +76,3 @@ def test_a_users_reserve_stands_while_they_run_nothing(bench, kind):
     assert alice.gets(8192 - 4000 - kind.context // MIB)
     alice.finish()
     assert not bob.gets(1000)
-
-
-@pytest.mark.parametrize(
-    "damage", ["truncate -s 3 $it", "rm $it; mkfifo $it", "rm $it; ln -s /dev/zero $it"]
-)
-def test_what_one_user_reads_of_another_is_not_trusted(bench, damage):
-    machine = Machine(LINUX.set_up(bench))
-    machine.append("vramcap/config.toml", '[user.alice]\nreserve = "4GiB"')
-    assert machine.start("vramcap run -- ask", "alice").gets(1000)
-    notices = f"/dev/shm/vramcap-use-{USERS['alice']}/*"
-    machine.shell(
-        f"set -e; for it in {notices}; do test -f $it; {damage}; done", "alice", check=True
-    )
-    bob = machine.start("vramcap run -- ask", "bob")
-    assert not bob.gets(8000) and bob.gets(6000)

@@ -18,6 +18,8 @@ NEEDED_FREE = 5 * GIB
 ALLOWED_OVER = 96 * MIB
 """A pool's chunk, and code that the driver loads after a request was admitted."""
 ALLOWED_UNDER = 256 * MIB
+LAUNCH_ALLOWANCE = 320 * MIB
+"""What a context is charged on WSL, whether or not its launches take that much."""
 
 Block = TypeVar("Block")
 
@@ -43,6 +45,7 @@ def expect_filled(run: Run, least: int = LIMIT - ALLOWED_UNDER) -> Json:
     """Judges a job that called `fill`, and gave the `total` that it was shown and its `blocks`."""
     figures = expect_under_limit(run)
     expect(run.result["blocks"] < MOST_BLOCKS, "nothing was refused")
-    expect(run.held[0] >= least, f"refused when NVML saw only {run.held[0] // MIB} MiB")
+    least_held = least - LAUNCH_ALLOWANCE * run.is_on_wsl
+    expect(run.held[0] >= least_held, f"refused when NVML saw only {run.held[0] // MIB} MiB")
     expect(least <= run.result["total"] <= LIMIT, f"it was shown {run.result['total']} bytes")
     return {"figures": figures | {"nvml when refused": run.held[0]} | run.result}

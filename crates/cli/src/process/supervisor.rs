@@ -46,13 +46,18 @@ pub struct Supervisor {
 
 /// From a start until the supervisor is dropped, signals wait for `next_signal`.
 impl Supervisor {
-    /// The error is `Interrupted` if a signal that asks to end is pending in `signals`.
-    pub fn stand_in_for(mut command: Command, signals: &HeldSignals) -> io::Result<Self> {
+    /// The error is `Interrupted` if, at the last moment, a signal that asks to end is pending in
+    /// `signals`, or the command `may_start` no longer.
+    pub fn stand_in_for(
+        mut command: Command,
+        signals: &HeldSignals,
+        may_start: impl FnOnce() -> bool,
+    ) -> io::Result<Self> {
         preloadable::hide_from_musl(&mut command)?;
         descriptors::keep_closed_streams_closed(&mut command);
         let (strangers, relay) = (tree::children(), Relay::start(&command));
         // The witnesses may have seen it, and would say that the command has had it.
-        if signals.is_told_to_end() {
+        if signals.is_told_to_end() || !may_start() {
             return Err(io::ErrorKind::Interrupted.into());
         }
         Self::start(

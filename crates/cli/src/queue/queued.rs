@@ -109,6 +109,11 @@ impl<'a> QueuedJob<'a> {
         }))
     }
 
+    /// Whether what it has won is still its own.
+    pub fn keeps_reserves(&self) -> bool {
+        self.place.keeps_reserves()
+    }
+
     pub fn is_preemptible(&self) -> bool {
         self.entry.head.is_preemptible
     }

@@ -1,7 +1,5 @@
 //! One start of the command: its processes, and the signals that they are sent.
 
-use std::io;
-use std::process::Command;
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGTERM, c_int, pid_t};
@@ -12,7 +10,7 @@ use super::holders::Holders;
 use super::lookout::Lookout;
 use super::state::{Manner, Wait};
 use crate::job::Job;
-use crate::process::{HeldSignals, Relayed, Supervisor, tree};
+use crate::process::{Relayed, Supervisor, tree};
 use crate::stderr::say;
 
 pub struct Attempt<'a> {
@@ -29,22 +27,16 @@ pub struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    /// The error is `Interrupted` if a signal that asks to end has come meanwhile.
-    pub fn start(
-        job: &'a Job,
-        command: Command,
-        signals: &HeldSignals,
-        lookout: impl FnOnce() -> Lookout,
-    ) -> io::Result<Self> {
-        Ok(Self {
+    pub fn new(job: &'a Job, supervisor: Supervisor, lookout: Lookout) -> Self {
+        Self {
             job,
-            supervisor: Supervisor::stand_in_for(command, signals)?,
-            lookout: lookout(),
+            supervisor,
+            lookout,
             told: None,
             has_given_exit: false,
             orphans: None,
             spared: Vec::new(),
-        })
+        }
     }
 
     pub fn command(&self) -> pid_t {

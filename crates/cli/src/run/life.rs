@@ -13,7 +13,7 @@ use super::lookout::Lookout;
 use super::state::{Action, End, Event, Manner, State};
 use crate::cards::Reader;
 use crate::job::Job;
-use crate::process::{HeldSignals, descriptors};
+use crate::process::{HeldSignals, Supervisor, descriptors};
 use crate::queue::plan::Decision;
 use crate::queue::{Bidding, QueuedJob};
 use crate::stderr::say;
@@ -190,14 +190,19 @@ impl<'a> Life<'a> {
             command.envs(queued.variables(&cards)?);
             shown = queued.shown(&cards);
         }
-        let lookout = || Lookout::start(self.job, self.reader.clone(), shown);
-        let attempt = match Attempt::start(self.job, command, &self.signals, lookout) {
+        // This process may have been stopped since its bid.
+        let may_start = || self.queued.as_ref().is_none_or(QueuedJob::keeps_reserves);
+        let supervisor = match Supervisor::stand_in_for(command, &self.signals, may_start) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {
                 self.queued.iter_mut().for_each(QueuedJob::go_back);
                 return Ok(Event::Postponed);
             }
-            started => self.attempt.insert(started.map_err(CannotStart)?),
+            started => started.map_err(CannotStart)?,
         };
+        let lookout = Lookout::start(self.job, self.reader.clone(), shown);
+        let attempt = self
+            .attempt
+            .insert(Attempt::new(self.job, supervisor, lookout));
         if let Some(queued) = &mut self.queued {
             queued.started(&cards, attempt.command());
         }

@@ -17,7 +17,7 @@ use crate::store::notice::{Notice, Page, Row};
 use crate::store::{Word, to_words};
 
 /// How often some `run` of the root brings every row up to date.
-const TENDING_US: u64 = 500_000;
+const TENDING_US: u64 = 200_000;
 
 /// Makes `words` what `source` gives. Several processes may do so at once, and one that is stopped
 /// halfway must not later write what it read long ago.

@@ -1,14 +1,82 @@
 //! Holds the plan to the manual's sentences, worked out by brute force on random machines.
 
-use vramcap_core::settings::UNLIMITED;
+use vramcap_core::ledger::Head;
+use vramcap_core::standing::{Holder, Want};
+use vramcap_core::units::Identity;
 
 use super::*;
 
 const CARD: u64 = 12;
 
+/// A waiter in a group of its own, which takes any one of `cards`.
+fn job((user, id): JobId, bytes: u64, cards: impl IntoIterator<Item = u64>) -> Entry {
+    let wish = |card| Wish {
+        card,
+        want: Want {
+            reserves: [bytes, 0, 0, 0],
+            ..Want::default()
+        },
+        ..Wish::default()
+    };
+    Entry {
+        head: Head {
+            id,
+            since_us: id,
+            gpus: 1,
+            stage: Stage::Waiting,
+            ..Head::default()
+        },
+        wishes: cards.into_iter().map(wish).collect(),
+        user,
+        path: [id, 0, 0, 0],
+        ..Entry::default()
+    }
+}
+
+/// Each job that runs has its reserve, and holds what `held` gives.
+fn scene(capacities: &[u64], jobs: &[Entry], held: impl Fn(&Entry) -> u64) -> Scene {
+    let card = |(key, capacity): (u64, &u64)| {
+        let mut standing = Standing {
+            capacity: *capacity,
+            ..Standing::default()
+        };
+        let running = jobs.iter().filter(|it| it.head.stage == Stage::Running);
+        for job in running.filter(|it| it.wish(key).is_some()) {
+            let tenant = standing.tenants.entry(job.user).or_default();
+            tenant.promises.reserves.insert(job.path[0], job.bytes());
+            tenant.holders.push(Holder {
+                job: job.head.id * u64::from(job.head.is_preemptible),
+                path: job.path,
+                on_record: held(job),
+                ..Holder::default()
+            });
+        }
+        let (identity, refusals) = (
+            Identity {
+                index: key as u32,
+                ..<_>::default()
+            },
+            BTreeMap::new(),
+        );
+        (
+            key,
+            SceneCard {
+                identity,
+                standing,
+                refusals,
+            },
+        )
+    };
+    Scene {
+        cards: (0..).zip(capacities).map(card).collect(),
+        entries: jobs.to_vec(),
+    }
+}
+
+/// One user's.
 struct Machine {
     capacities: Vec<u64>,
-    /// Each in a group of its own. One that runs holds its whole reserve, or none of it.
+    /// One that runs holds its whole reserve, or none of it.
     jobs: Vec<Entry>,
 }
 
@@ -18,112 +86,64 @@ impl Machine {
         let capacities: Vec<u64> = (0..dice.usize(1..=3))
             .map(|_| CARD - dice.u64(..3) * 2)
             .collect();
-        let mut machine = Self {
-            capacities,
-            jobs: Vec::new(),
-        };
+        let (cards, jobs) = (0..capacities.len() as u64, Vec::new());
+        let mut machine = Self { capacities, jobs };
         for id in 1..dice.u64(2..12) {
-            let (bytes, cards) = (
+            let (bytes, card) = (
                 dice.u64(1..=CARD).min(dice.u64(1..=CARD)),
-                0..machine.capacities.len(),
+                dice.u64(cards.clone()),
             );
-            let want = |card| Want {
-                card,
-                bytes,
-                headroom: 0,
-                limits: [UNLIMITED; 5],
-            };
-            let card = dice.usize(cards.clone());
             let is_running = dice.u8(..3) > 0 && machine.room(card, &[], &[]) >= bytes;
-            machine.jobs.push(Entry {
-                id,
+            let mut job = match is_running || dice.bool() {
+                true => job((0, id), bytes, [card]),
+                false => job((0, id), bytes, cards.clone()),
+            };
+            job.head = Head {
                 stage: if is_running {
                     Stage::Running
                 } else {
                     Stage::Waiting
                 },
-                path: [id, 0, 0, 0],
                 priority: dice.i32(-1..=1),
                 is_preemptible: dice.bool(),
-                gpus: Some(1),
-                wants: if is_running || dice.bool() {
-                    vec![want(card)]
-                } else {
-                    cards.map(want).collect()
-                },
                 since_us: dice.u64(..1000),
-                ..Entry::default()
-            });
+                ..job.head
+            };
+            machine.jobs.push(job);
         }
         machine
     }
 
-    fn running_on(&self, card: usize) -> impl Iterator<Item = &Entry> {
+    fn running_on(&self, card: u64) -> impl Iterator<Item = &Entry> {
         self.jobs
             .iter()
-            .filter(move |it| it.stage == Stage::Running && it.wants[0].card == card)
+            .filter(move |it| it.head.stage == Stage::Running && it.wishes[0].card == card)
     }
 
     /// `let_in` has the card and the bytes of each earlier waiter that has been given room.
-    fn room(&self, card: usize, gone: &[u64], let_in: &[(usize, u64)]) -> u64 {
+    fn room(&self, card: u64, gone: &[u64], let_in: &[(u64, u64)]) -> u64 {
         let running = self
             .running_on(card)
-            .filter(|it| !gone.contains(&it.id))
-            .map(|it| it.wants[0].bytes);
+            .filter(|it| !gone.contains(&it.head.id))
+            .map(|it| it.bytes());
         let promised = let_in.iter().filter(|it| it.0 == card).map(|it| it.1);
-        self.capacities[card].saturating_sub(running.chain(promised).sum())
+        self.capacities[card as usize].saturating_sub(running.chain(promised).sum())
     }
 
     fn plan(&self) -> Plan {
-        let standing = |card: usize| {
-            let held = |job: &Entry| {
-                if self.running_on(card).any(|it| it == job) {
-                    job.wants[0].bytes * (job.id % 2)
-                } else {
-                    0
-                }
-            };
-            let process =
-                |job: &Entry| (job.id * u64::from(job.is_preemptible), job.path, held(job));
-            let reserves = self
-                .running_on(card)
-                .map(|it| (it.id, it.wants[0].bytes))
-                .collect();
-            let (processes, promises) = (
-                self.jobs.iter().map(process).collect(),
-                Tree {
-                    reserves,
-                    ..Tree::default()
-                },
-            );
-            (
-                card,
-                Standing {
-                    processes,
-                    promises,
-                    capacity: self.capacities[card],
-                    free: None,
-                },
-            )
-        };
-        plan(
-            (0..self.capacities.len()).map(standing).collect(),
-            &self.jobs,
-        )
+        plan(&scene(&self.capacities, &self.jobs, |it| {
+            it.bytes() * (it.head.id % 2)
+        }))
     }
 
     /// The first of the smallest sets whose end would make room for the waiter on the card.
-    fn best_victims(
-        &self,
-        waiter: &Entry,
-        card: usize,
-        let_in: &[(usize, u64)],
-    ) -> Option<Vec<u64>> {
+    fn best_victims(&self, waiter: &Entry, card: u64, let_in: &[(u64, u64)]) -> Option<Vec<u64>> {
         let outranked = |job: &&Entry| {
-            job.is_preemptible && (!waiter.is_preemptible || waiter.priority > job.priority)
+            job.head.is_preemptible
+                && (!waiter.head.is_preemptible || waiter.head.priority > job.head.priority)
         };
         let mut jobs: Vec<&Entry> = self.running_on(card).filter(outranked).collect();
-        jobs.sort_by_key(|it| (it.priority, Reverse(it.since_us), it.id));
+        jobs.sort_by_key(|it| (it.head.priority, Reverse(it.head.since_us), it.head.id));
         let subset = |bits: usize| {
             (0..jobs.len())
                 .filter(|it| bits >> it & 1 == 1)
@@ -133,8 +153,8 @@ impl Machine {
         subsets.sort_by_key(|it| (it.len(), it.clone()));
         let mut sets = subsets
             .iter()
-            .map(|set| set.iter().map(|it| jobs[*it].id).collect::<Vec<_>>());
-        sets.find(|gone| self.room(card, gone, let_in) >= waiter.wants[0].bytes)
+            .map(|set| set.iter().map(|it| jobs[*it].head.id).collect::<Vec<_>>());
+        sets.find(|gone| self.room(card, gone, let_in) >= waiter.bytes())
     }
 }
 
@@ -143,28 +163,37 @@ fn the_plan_is_what_the_manual_says() {
     let mut seen = BTreeMap::<&str, usize>::new();
     for seed in 0..5000 {
         let machine = Machine::random(seed);
-        let decisions = machine.plan().decisions;
+        let decisions = machine.plan().decisions.into_iter();
+        let decisions: BTreeMap<u64, Decision> = decisions.map(|(id, it)| (id.1, it)).collect();
         let mut waiters: Vec<&Entry> = machine.jobs.iter().filter(|it| it.is_waiting()).collect();
-        waiters.sort_by_key(|it| (it.is_preemptible, -it.priority, it.since_us, it.id));
-        let (mut let_in, mut ahead) = (Vec::new(), Vec::<(&Entry, Vec<usize>)>::new());
+        waiters.sort_by_key(|it| {
+            (
+                it.head.is_preemptible,
+                -it.head.priority,
+                it.head.since_us,
+                it.head.id,
+            )
+        });
+        let (mut let_in, mut ahead) = (Vec::new(), Vec::<(&Entry, Vec<u64>)>::new());
         for waiter in waiters {
-            let (bytes, decision) = (waiter.wants[0].bytes, &decisions[&waiter.id]);
+            let (bytes, decision) = (waiter.bytes(), &decisions[&waiter.head.id]);
             let usable = waiter
-                .wants
+                .wishes
                 .iter()
                 .map(|it| it.card)
-                .filter(|it| machine.capacities[*it] >= bytes);
-            let usable: Vec<usize> = usable.collect();
+                .filter(|it| machine.capacities[*it as usize] >= bytes);
+            let usable: Vec<u64> = usable.collect();
             let passes = |it: &Entry| {
-                waiter.is_preemptible && (!it.is_preemptible || it.priority > waiter.priority)
+                waiter.head.is_preemptible
+                    && (!it.head.is_preemptible || it.head.priority > waiter.head.priority)
             };
-            let is_open = |card: &usize| {
+            let is_open = |card: &u64| {
                 ahead
                     .iter()
                     .all(|(it, cards)| passes(it) || !cards.contains(card))
             };
-            let open: Vec<usize> = usable.iter().copied().filter(is_open).collect();
-            let order = |card: &usize| {
+            let open: Vec<u64> = usable.iter().copied().filter(is_open).collect();
+            let order = |card: &u64| {
                 (
                     Reverse(machine.room(*card, &[], &let_in)),
                     machine.running_on(*card).count(),
@@ -176,7 +205,7 @@ fn the_plan_is_what_the_manual_says() {
                 .filter_map(|it| machine.best_victims(waiter, *it, &let_in))
                 .collect();
             let mut victims: Vec<u64> = decisions.keys().copied().collect();
-            victims.retain(|id| decisions[id] == Decision::StepAside(waiter.id));
+            victims.retain(|id| decisions[id] == Decision::StepAside(waiter.id()));
             let (name, is_right) = match roomiest {
                 _ if usable.is_empty() => (
                     "held by others",
@@ -204,7 +233,7 @@ fn the_plan_is_what_the_manual_says() {
             assert!(
                 is_right,
                 "seed {seed}: job {} should be {name}, not {decision:?} with {victims:?}",
-                waiter.id
+                waiter.head.id
             );
             *seen.entry(name).or_default() += 1;
             match name {
@@ -215,7 +244,7 @@ fn the_plan_is_what_the_manual_says() {
             }
             assert_eq!(victims, [0; 0], "seed {seed}: some step aside in vain");
         }
-        let is_marked = |id: &u64| machine.jobs[*id as usize - 1].is_preemptible;
+        let is_marked = |id: &u64| machine.jobs[*id as usize - 1].head.is_preemptible;
         assert!(
             decisions
                 .iter()
@@ -230,31 +259,76 @@ fn the_plan_is_what_the_manual_says() {
 
 #[test]
 fn as_few_give_back_as_restore_the_headroom() {
-    let job = |id, priority| Entry {
-        id,
-        priority,
-        stage: Stage::Running,
-        is_preemptible: id != 4,
-        wants: vec![Want {
-            headroom: 3,
-            ..Want::default()
-        }],
-        ..Entry::default()
+    let running = |(id, priority)| {
+        let mut job = job((0, id), 0, [0]);
+        (job.head.stage, job.head.priority, job.head.is_preemptible) =
+            (Stage::Running, priority, id != 4);
+        (job.wishes[0].want.headroom, job.wishes[0].have_others_grown) = (3, true);
+        job
     };
-    let jobs = [job(1, 0), job(2, 1), job(3, 2), job(4, -1)];
-    let processes = vec![
-        (1, [1, 0, 0, 0], 1),
-        (2, [2, 0, 0, 0], 2),
-        (3, [3, 0, 0, 0], 4),
-        (0, [4, 0, 0, 0], 4),
-    ];
+    let jobs = [(1, 0), (2, 1), (3, 2), (4, -1)].map(running);
     for (free, expected) in [(3, &[][..]), (2, &[1]), (1, &[2]), (0, &[3])] {
-        let card = Standing {
-            processes: processes.clone(),
-            free: Some(free),
-            ..Standing::default()
-        };
-        let decisions = plan([(0, card)].into(), &jobs).decisions;
-        assert_eq!(decisions.into_keys().collect::<Vec<_>>(), expected);
+        let held = |it: &Entry| [1, 2, 4, 4][it.head.id as usize - 1];
+        let decisions = plan(&scene(&[11 + free], &jobs, held)).decisions;
+        assert_eq!(
+            decisions.keys().map(|it| it.1).collect::<Vec<_>>(),
+            expected
+        );
     }
+}
+
+fn users_in_line(jobs: &[Entry]) -> Vec<u32> {
+    line(&scene(&[CARD], jobs, |_| 0))
+        .iter()
+        .map(|it| it.user)
+        .collect()
+}
+
+#[test]
+fn who_holds_the_least_goes_first_and_equals_take_turns() {
+    let mut jobs: Vec<Entry> = [1, 1, 2, 2, 3]
+        .into_iter()
+        .zip(1..)
+        .map(|id| job(id, 4, [0]))
+        .collect();
+    assert_eq!(users_in_line(&jobs), [1, 2, 3, 1, 2]);
+    jobs[4].head.priority = 9;
+    assert_eq!(
+        users_in_line(&jobs),
+        [1, 2, 3, 1, 2],
+        "a priority passes no other user"
+    );
+    jobs[0].turn_us = 99;
+    assert_eq!(
+        users_in_line(&jobs),
+        [2, 3, 1, 2, 1],
+        "one has just had a turn"
+    );
+    jobs[2].head.stage = Stage::Running;
+    assert_eq!(users_in_line(&jobs), [3, 1, 2, 1]);
+}
+
+#[test]
+fn a_user_at_their_budget_holds_no_other_user_up() {
+    let mut jobs = [
+        job((1, 1), 2, [0]),
+        job((1, 2), 4, [0]),
+        job((2, 3), 6, [0]),
+        job((2, 4), 2, [0]),
+    ];
+    (jobs[0].head.stage, jobs[2].head.stage) = (Stage::Running, Stage::Running);
+    jobs[1].wishes[0].want.budget = 5;
+    let decisions = plan(&scene(&[CARD], &jobs, |_| 0)).decisions;
+    assert_eq!(decisions[&(1, 2)], Decision::NoRoom(vec![0]));
+    assert_eq!(decisions[&(2, 4)], Decision::Start(vec![0]));
+    jobs[1].wishes[0].want = Want {
+        reserves: [6, 0, 0, 0],
+        ..Want::default()
+    };
+    let decisions = plan(&scene(&[CARD], &jobs, |_| 0)).decisions;
+    assert_eq!(
+        decisions[&(2, 4)],
+        Decision::Behind(1),
+        "it lacks only the card's room"
+    );
 }
