@@ -38,10 +38,16 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     // The address of a hook must be our own, even behind a preload that exports the same name.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
-    let platform = ["ARCH", "OS", "ENV"].map(|part| variable(&format!("CARGO_CFG_TARGET_{part}")));
-    if platform != ["x86_64", "linux", "gnu"] {
+    let [processor, system, libc] =
+        ["ARCH", "OS", "ENV"].map(|part| variable(&format!("CARGO_CFG_TARGET_{part}")));
+    if !matches!(
+        (&*processor, &*system, &*libc),
+        ("x86_64" | "aarch64", "linux", "gnu")
+    ) {
         let target = variable("TARGET");
-        println!("cargo::error=vramcap needs x86-64 Linux with glibc (WSL will do), not {target}");
+        println!(
+            "cargo::error=vramcap needs x86-64 or aarch64 Linux with glibc (WSL will do), not {target}"
+        );
         return;
     }
     if env::var_os("CARGO_FEATURE_CLI").is_none() {
@@ -63,7 +69,7 @@ fn main() {
             .expect("the inner build left its libraries");
     }
     let runtime = out_dir.join("libvramcap_sim_runtime.so");
-    libraries.extend(fronts::link_all(&runtime, &out_dir));
+    libraries.extend(fronts::link_all(&processor, &runtime, &out_dir));
     libraries.extend(list_hook(&out_dir));
     let mut contents = DefaultHasher::new();
     for library in libraries {
@@ -121,6 +127,11 @@ fn build_libraries(out_dir: &Path) -> PathBuf {
     cargo
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // A linker that was named with `--config` is not inherited.
+    if let Some(linker) = env::var_os("RUSTC_LINKER") {
+        let target = target.to_uppercase().replace('-', "_");
+        cargo.env(format!("CARGO_TARGET_{target}_LINKER"), linker);
+    }
     for (name, _) in env::vars_os() {
         if name.to_string_lossy().starts_with("CARGO_FEATURE_") {
             cargo.env_remove(name);

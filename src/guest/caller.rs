@@ -8,8 +8,9 @@ use std::mem::transmute;
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, Register, RegisterRule,
-    UnwindContext, UnwindSection, X86_64,
+    UnwindContext, UnwindSection, Vendor,
 };
+use vramcap_core::processor::{self, BASE_REGISTER, Frame, RETURN_REGISTER, STACK_REGISTER};
 
 use super::address::Address;
 use super::elf::{self, Object};
@@ -40,13 +41,6 @@ struct Found {
     reserved: [u64; 7],
 }
 
-#[derive(Clone, Copy)]
-struct Frame {
-    address: usize,
-    stack: usize,
-    base: usize,
-}
-
 /// How to get from a frame to its caller's. That one's stack is `register` plus `offset`, and the
 /// slots count from there.
 #[derive(Clone, Copy)]
@@ -72,16 +66,7 @@ pub fn find_map<T>(mut visit: impl FnMut(&Object) -> Option<T>) -> Option<T> {
     type FindObject = unsafe extern "C" fn(usize, *mut Found) -> c_int;
     // SAFETY: the cell holds glibc's `_dl_find_object`.
     let find_object = unsafe { transmute::<usize, FindObject>(FIND_OBJECT.get()?) };
-    let (address, stack, base);
-    // SAFETY: this only copies registers, which Rust has no other way to read.
-    unsafe {
-        std::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") address, out("rcx") stack, out("rdx") base);
-    }
-    let mut frame = Frame {
-        address,
-        stack,
-        base,
-    };
+    let mut frame = processor::this_frame();
     for _ in 0..MAX_FRAMES {
         let mut found = Found::default();
         // SAFETY: `found` is valid for writing, and an object with a live frame stays loaded.
@@ -94,7 +79,7 @@ pub fn find_map<T>(mut visit: impl FnMut(&Object) -> Option<T>) -> Option<T> {
         if let Some(answer) = is_callers.then(|| visit(object)).flatten() {
             return Some(answer);
         }
-        frame = frame.caller(Step::at(frame.address, &found)?)?;
+        frame = Step::at(frame.address, &found)?.caller_of(frame)?;
     }
     None
 }
@@ -113,10 +98,12 @@ impl Step {
             .parse(&bases, 8)
             .ok()?;
         let start = index.eh_frame_ptr().direct().ok()?;
-        let (tables, bases) = (
+        let (mut tables, bases) = (
             EhFrame::new(from(start as usize)?, NativeEndian),
             bases.set_eh_frame(start),
         );
+        // This only adds the instruction that marks a signed return address.
+        tables.set_vendor(Vendor::AArch64);
         let mut context = UnwindContext::new();
         let row = index
             .table()?
@@ -131,41 +118,39 @@ impl Step {
         let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else {
             return None;
         };
-        let slot = |register| match row.register(register) {
+        let slot = |register| match row.register(Register(register)) {
             RegisterRule::Offset(offset) => Some(offset as isize),
             _ => None,
         };
         Some(Self {
             register,
             offset: offset as isize,
-            return_slot: slot(X86_64::RA)?,
-            base_slot: slot(X86_64::RBP),
+            return_slot: slot(RETURN_REGISTER)?,
+            base_slot: slot(BASE_REGISTER),
         })
     }
-}
 
-impl Frame {
-    fn caller(self, step: Step) -> Option<Frame> {
-        let anchor = match step.register {
-            X86_64::RSP => self.stack,
-            X86_64::RBP => self.base,
+    fn caller_of(self, frame: Frame) -> Option<Frame> {
+        let anchor = match self.register.0 {
+            STACK_REGISTER => frame.stack,
+            BASE_REGISTER => frame.base,
             _ => return None,
         };
         let stack = anchor
-            .checked_add_signed(step.offset)
-            .filter(|stack| (self.stack + 8..self.stack + MAX_FRAME_BYTES).contains(stack))?;
+            .checked_add_signed(self.offset)
+            .filter(|stack| (frame.stack + 8..frame.stack + MAX_FRAME_BYTES).contains(stack))?;
         let saved = |offset| {
             let slot = stack
                 .checked_add_signed(offset)
-                .filter(|slot| (self.stack..stack).contains(slot))?;
+                .filter(|slot| (frame.stack..stack).contains(slot))?;
             // SAFETY: the slot lies within a live frame of this thread.
             Some(unsafe { (slot as *const usize).read_unaligned() })
         };
         Some(Frame {
             // One byte back is inside the call, which may be the last instruction of its function.
-            address: saved(step.return_slot)?.checked_sub(1)?,
+            address: processor::code_address(saved(self.return_slot)?).checked_sub(1)?,
             stack,
-            base: step.base_slot.and_then(saved).unwrap_or(self.base),
+            base: self.base_slot.and_then(saved).unwrap_or(frame.base),
         })
     }
 }

@@ -5,12 +5,13 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8};
 use std::time::Duration;
+
+use vramcap_core::os::LARGEST_PAGE;
 
 /// A page of its own, which the kernel wipes in a child: a fork that had begun before our handlers
 /// were registered skips them.
-#[repr(align(4096))]
 struct Page {
     /// Held while the state is made, and across `fork`: a child born in between would inherit the
     /// descriptor that holds our place in the group, and keep us alive after our death.
@@ -18,30 +19,37 @@ struct Page {
     state: AtomicPtr<()>,
 }
 
-static PAGE: Page = Page {
-    making: AtomicBool::new(false),
-    state: AtomicPtr::new(null_mut()),
-};
+/// A whole page of any size lies somewhere in here. An aligned static would not do: loaders before
+/// glibc 2.35 align a library only to the machine's own page.
+static ROOM: [AtomicU8; 2 * LARGEST_PAGE] = [const { AtomicU8::new(0) }; 2 * LARGEST_PAGE];
+
+fn page() -> &'static Page {
+    let start = ROOM
+        .as_ptr()
+        .map_addr(|it| it.next_multiple_of(LARGEST_PAGE));
+    // SAFETY: it is aligned and inside `ROOM`, which nothing else uses, and zeroes are a `Page`.
+    unsafe { &*start.cast() }
+}
 
 extern "C" fn lock() {
-    while PAGE.making.swap(true, Acquire) {
+    while page().making.swap(true, Acquire) {
         std::thread::sleep(Duration::from_micros(50));
     }
 }
 
 extern "C" fn unlock() {
-    PAGE.making.store(false, Release);
+    page().making.store(false, Release);
 }
 
 extern "C" fn forget_and_unlock() {
-    PAGE.state.store(null_mut(), Release);
+    page().state.store(null_mut(), Release);
     unlock();
 }
 
 extern "C" fn watch_forks() {
-    let page = (&raw const PAGE).cast_mut().cast();
-    // SAFETY: the range is exactly `PAGE`, for which all zeroes is the starting value.
-    unsafe { libc::madvise(page, size_of::<Page>(), libc::MADV_WIPEONFORK) };
+    let start = std::ptr::from_ref(page()).cast_mut().cast();
+    // SAFETY: the range is inside `ROOM`, for which all zeroes is the starting value.
+    unsafe { libc::madvise(start, LARGEST_PAGE, libc::MADV_WIPEONFORK) };
     // SAFETY: the handlers touch only atomics.
     unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(forget_and_unlock)) };
 }
@@ -61,7 +69,7 @@ impl Drop for Unlock {
 pub unsafe trait ProcessState: Sync + Sized + 'static {
     fn existing() -> Option<&'static Self> {
         // SAFETY: the pointer is null, or a leaked box of the only implementor.
-        unsafe { PAGE.state.load(Acquire).cast::<Self>().as_ref() }
+        unsafe { page().state.load(Acquire).cast::<Self>().as_ref() }
     }
 
     /// `make` must not call the loader or the driver.
@@ -73,7 +81,7 @@ pub unsafe trait ProcessState: Sync + Sized + 'static {
         let _unlock = Unlock;
         Self::existing().unwrap_or_else(|| {
             let state = Box::leak(Box::new(make()));
-            PAGE.state.store((&raw mut *state).cast(), Release);
+            page().state.store((&raw mut *state).cast(), Release);
             state
         })
     }

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{PF_W, PF_X, PROT_EXEC, PROT_READ, PROT_WRITE};
+use vramcap_core::os;
 
 use super::runtime::LOADS;
 use super::trampolines::{Verdict, trampoline};
@@ -19,8 +20,6 @@ use crate::guest::elf::{self, Object};
 use crate::guest::loader::{self, DLOPEN, Handle};
 use crate::guest::{copies, log};
 use crate::hooks::{HOOKS, Hook, guarded, has_started, is_inside_hook};
-
-const PAGE: usize = 4096;
 
 /// Whether each library is loaded only because we loaded it for a plugin.
 static UNASKED: [(&Library, AtomicBool); 2] = [
@@ -154,7 +153,8 @@ unsafe fn overwrite(word: *mut u64, value: u64) -> bool {
     };
     let right = |flag, right| if flags & flag != 0 { right } else { 0 };
     let protection = PROT_READ | right(PF_W, PROT_WRITE) | right(PF_X, PROT_EXEC);
-    let page = (word as usize & !(PAGE - 1)) as *mut libc::c_void;
+    let size = os::page_size();
+    let page = (word as usize & !(size - 1)) as *mut libc::c_void;
     // Bounded, because a forked child may inherit the flag set.
     let is_ours = (0..10_000).any(|_| {
         !WRITING.swap(true, std::sync::atomic::Ordering::Acquire) || {
@@ -164,9 +164,9 @@ unsafe fn overwrite(word: *mut u64, value: u64) -> bool {
     });
     // SAFETY: the page is the object's, keeps all the access that it had, and the word is aligned.
     let written = unsafe {
-        libc::mprotect(page, PAGE, protection | PROT_WRITE) == 0 && {
+        libc::mprotect(page, size, protection | PROT_WRITE) == 0 && {
             word.write_volatile(value);
-            libc::mprotect(page, PAGE, protection) == 0
+            libc::mprotect(page, size, protection) == 0
         }
     };
     WRITING.fetch_and(!is_ours, std::sync::atomic::Ordering::Release);

@@ -1,4 +1,4 @@
-//! For exports that must know who called them. All of the library's routing assembly is here.
+//! For exports that must know who called them.
 //!
 //! glibc takes `RTLD_NEXT`, the caller's scope, `RUNPATH` and `$ORIGIN` from the return address.
 //! A Rust wrapper would put its own there, so these ask Rust where to go, and then jump.
@@ -27,31 +27,7 @@ macro_rules! trampoline {
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            std::arch::naked_asm!(
-                ".cfi_startproc",
-                "mov rcx, [rsp]",
-                "push rdi",
-                ".cfi_adjust_cfa_offset 8",
-                "push rsi",
-                ".cfi_adjust_cfa_offset 8",
-                "push rdx",
-                ".cfi_adjust_cfa_offset 8",
-                "call {decide}",
-                "mov rcx, rdx",
-                "pop rdx",
-                ".cfi_adjust_cfa_offset -8",
-                "pop rsi",
-                ".cfi_adjust_cfa_offset -8",
-                "pop rdi",
-                ".cfi_adjust_cfa_offset -8",
-                "test rax, rax",
-                "jz 2f",
-                "jmp rax",
-                "2: mov rax, rcx",
-                "ret",
-                ".cfi_endproc",
-                decide = sym $decide,
-            )
+            vramcap_core::ask_then_jump!($decide)
         }
     };
 }

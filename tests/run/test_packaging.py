@@ -108,5 +108,5 @@ def test_the_build_stops_on_another_architecture(tmp_path):
         environment = {f"CARGO_CFG_TARGET_{part}": value for part, value in parts.items()}
         return output(script, env=environment | {"TARGET": f"{arch}-unknown-linux-gnu"})
 
-    assert re.search("cargo::error=vramcap needs x86-64 .* not aarch64", said_on("aarch64"))
-    assert "cargo::error" not in said_on("x86_64")
+    assert re.search("cargo::error=vramcap needs x86-64 .* not riscv64", said_on("riscv64"))
+    assert "cargo::error" not in said_on("x86_64") + said_on("aarch64")

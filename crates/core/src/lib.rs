@@ -5,10 +5,17 @@
 
 #![deny(unsafe_code)]
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
-compile_error!("vramcap runs on x86-64 Linux with glibc only (WSL included)");
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_env = "gnu"
+)))]
+compile_error!("vramcap runs on x86-64 or aarch64 Linux with glibc only (WSL included)");
 
 pub mod units;
+
+#[allow(unsafe_code)]
+pub mod processor;
 
 #[allow(unsafe_code)]
 pub mod os;

@@ -17,8 +17,6 @@ use crate::policy::device::Card;
 use crate::policy::limits::Budgets;
 use crate::policy::memory::{Backing, Lease, Pool, Pools};
 
-const HOST_PAGE: u64 = 4096;
-
 pub struct Host {
     budgets: &'static Budgets,
     pools: &'static Pools,
@@ -69,7 +67,10 @@ impl Host {
         if device::attribute(card.device(), CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY) == Ok(0) {
             return Err(Obstacle::NoPinnedMemory(CUDA_ERROR_NOT_SUPPORTED));
         }
-        let claim = self.claim(card, size.next_multiple_of(HOST_PAGE))?;
+        let claim = self.claim(
+            card,
+            size.next_multiple_of(vramcap_core::os::page_size() as u64),
+        )?;
         let address = memory::pin(size).map_err(Obstacle::NoPinnedMemory)?;
         Ok((address, Charge::of(claim, Kind::Plain, NameId::UNKNOWN)))
     }

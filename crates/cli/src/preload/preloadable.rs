@@ -13,14 +13,13 @@ use elf::abi::{DT_SONAME, PT_INTERP};
 use elf::endian::AnyEndian;
 use elf::file::Class;
 use vramcap_core::os;
+use vramcap_core::processor::{ELF_MACHINE, PLATFORMS};
 
 use super::libraries::PRELOAD_NAME;
 
 /// As deep as the kernel follows `#!` lines.
 const MOST_INTERPRETERS: usize = 4;
 const LONGEST_FIRST_LINE: u64 = 256;
-/// What glibc puts for `$PLATFORM` on x86-64.
-const PLATFORMS: [&str; 3] = ["x86_64", "haswell", "xeon_phi"];
 
 /// A warning, if `program` is known to ignore `LD_PRELOAD`.
 pub fn warning(program: &OsStr) -> Option<String> {
@@ -131,6 +130,9 @@ fn cannot_load_us(path: &Path) -> Option<&'static str> {
     let mut file = elf::ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
     if file.ehdr.class == Class::ELF32 {
         return Some("is a 32-bit program");
+    }
+    if file.ehdr.e_machine != ELF_MACHINE {
+        return Some("is built for another processor");
     }
     let has_loader = file.segments().iter().any(|part| part.p_type == PT_INTERP);
     // The loader has no loader either, but unlike a static program it has a soname.

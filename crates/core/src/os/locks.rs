@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::Mapping;
+use super::{LARGEST_PAGE, Mapping};
 
 fn write_lock(start: u64, length: u64) -> libc::flock {
     libc::flock {
@@ -55,7 +55,7 @@ impl HeldByte {
         // At death Linux lets go of mapped files from the highest address down. Below the driver's
         // mappings, the lock outlasts them, and our bytes are not handed on while the card has them.
         static NEXT_HINT: AtomicUsize = AtomicUsize::new(0x6800_0000_0000);
-        let hint = NonZeroUsize::new(NEXT_HINT.fetch_add(4096, Relaxed));
+        let hint = NonZeroUsize::new(NEXT_HINT.fetch_add(LARGEST_PAGE, Relaxed));
         let mapping = Mapping::<AtomicU64>::shared(&file, hint)?;
         mapping.hide_from_children()?;
         try_lock_byte(&file, byte)?;

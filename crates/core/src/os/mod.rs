@@ -20,6 +20,14 @@ pub(crate) use descriptors::{KeptFile, above_stdio, allocate, receive_files, sen
 pub(crate) use locks::{HeldByte, is_locked, is_write_locked, try_lock_all, try_lock_byte};
 pub(crate) use mapping::{Mapping, Shareable};
 
+/// Pages are 4 KiB on x86-64, and 4, 16 or 64 KiB on aarch64.
+pub const LARGEST_PAGE: usize = 64 << 10;
+
+pub fn page_size() -> usize {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
 pub fn user_id() -> u32 {
     geteuid().as_raw()
 }

@@ -7,7 +7,7 @@ use vramcap_sim_api::{Address, Copy2d, Copy2dSide, Error, Handle, In, Result};
 use crate::block::{Access, Block, Kind};
 use crate::driver::{Driver, require};
 use crate::graph::Work;
-use crate::region::{HOST_PAGE, Region};
+use crate::region::{Region, host_page};
 
 /// This side of a copy must be memory that the driver knows.
 pub const DEVICE: bool = true;
@@ -165,10 +165,10 @@ fn is_blank(start: Address, size: u64) -> bool {
 
 /// None for a range that is too small to be worth a system call.
 fn whole_pages(start: Address, size: u64) -> Option<Region> {
-    let (end, start) = (start + size, start.next_multiple_of(HOST_PAGE));
+    let (end, start) = (start + size, start.next_multiple_of(host_page()));
     (size >= LARGE_FILL).then(|| Region {
         start,
-        size: (end - start) / HOST_PAGE * HOST_PAGE,
+        size: (end - start) / host_page() * host_page(),
     })
 }
 

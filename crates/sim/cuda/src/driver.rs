@@ -20,7 +20,7 @@ use crate::module::Module;
 use crate::physical::Physical;
 use crate::plain::Pages;
 use crate::pool::{Pool, PoolChoice};
-use crate::region::HOST_PAGE;
+use crate::region::host_page;
 use crate::shared_file::SharedFile;
 use crate::stream::Stream;
 
@@ -145,7 +145,7 @@ impl Driver {
             lingering: Vec::new(),
             page_arena: Arena::new(Backing::Private, settings.page),
             low_arena: Arena::new(Backing::Low, settings.page),
-            fine_arena: Arena::new(Backing::Private, HOST_PAGE),
+            fine_arena: Arena::new(Backing::Private, host_page()),
             physical_arena: Arena::new(Backing::Shared, settings.page),
         }
     }

@@ -5,11 +5,11 @@ use vramcap_sim_card::Account;
 
 use crate::block::{Block, Kind};
 use crate::driver::{Driver, require, round_up};
-use crate::region::HOST_PAGE;
+use crate::region::host_page;
 
 impl Driver {
     pub fn unpin(&mut self, address: Address, block: Block) {
-        let rounded = block.size.next_multiple_of(HOST_PAGE);
+        let rounded = block.size.next_multiple_of(host_page());
         if let Kind::Pinned { .. } = block.kind {
             self.fine_arena.release(address, rounded);
         }
@@ -29,7 +29,7 @@ pub fn alloc_with_flags(d: &mut Driver, address: Out<Address>, size: u64, flags:
         return address.set(0);
     }
     d.forbid_during_capture()?;
-    let rounded = round_up(size, HOST_PAGE)?;
+    let rounded = round_up(size, host_page())?;
     let start = d.take_backed(Account::Host, rounded, d.settings.pinned, |d| {
         &mut d.fine_arena
     })?;
@@ -54,7 +54,7 @@ pub fn register(d: &mut Driver, address: Address, size: u64, flags: u32) -> Resu
     }
     require(!d.is_device_address(address))?;
     d.forbid_during_capture()?;
-    d.charge(Account::Host, round_up(size, HOST_PAGE)?)?;
+    d.charge(Account::Host, round_up(size, host_page())?)?;
     d.add_block(
         address,
         size,

@@ -10,7 +10,7 @@ use crate::block::{ALIGNMENT, Access, Kind};
 use crate::driver::{Driver, round_up};
 use crate::extents::Extents;
 use crate::handles::Table;
-use crate::region::HOST_PAGE;
+use crate::region::host_page;
 use crate::stream::{Mark, Stream};
 
 /// A location's default pool, and the one that is current there.
@@ -99,7 +99,7 @@ impl Pool {
             if self.props.handle_types == 0 {
                 ALIGNMENT
             } else {
-                HOST_PAGE
+                host_page()
             },
         )
     }

@@ -8,10 +8,14 @@ use std::os::unix::fs::FileExt;
 
 use vramcap_sim_api::{Address, Error, Result};
 
-pub const HOST_PAGE: u64 = 4096;
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 pub const SHARED: i32 = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+
+pub fn host_page() -> u64 {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) }
+}
 
 /// A range inside a mapping of the driver's; making one of any other range is a bug.
 #[derive(Clone, Copy)]
@@ -138,17 +142,17 @@ impl Region {
 
     /// Copies the pages that are in use to the start of `file`, which stays sparse.
     pub fn save_to(self, file: &File) -> Result {
-        let mut resident = vec![0u8; (self.size / HOST_PAGE) as usize];
+        let mut resident = vec![0u8; (self.size / host_page()) as usize];
         // SAFETY: the vector has a byte for each page of the range.
         if unsafe { libc::mincore(self.pointer(), self.size as usize, resident.as_mut_ptr()) } != 0
         {
             return Err(Error::OperatingSystem);
         }
-        let offsets = (0..self.size).step_by(HOST_PAGE as usize);
+        let offsets = (0..self.size).step_by(host_page() as usize);
         for (offset, _) in offsets.zip(resident).filter(|(_, state)| state & 1 != 0) {
             let start = (self.start + offset) as *const u8;
             // SAFETY: the page is ours and readable, and only the kernel reads through the slice.
-            let page = unsafe { std::slice::from_raw_parts(start, HOST_PAGE as usize) };
+            let page = unsafe { std::slice::from_raw_parts(start, host_page() as usize) };
             file.write_all_at(page, offset)?;
         }
         Ok(())

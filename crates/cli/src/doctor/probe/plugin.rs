@@ -9,9 +9,10 @@ use std::os::fd::AsRawFd;
 use anyhow::{Result, ensure};
 use elf::abi::{
     DT_HASH, DT_NEEDED, DT_NULL, DT_RELA, DT_RELAENT, DT_RELASZ, DT_STRSZ, DT_STRTAB, DT_SYMENT,
-    DT_SYMTAB, EM_X86_64, ET_DYN, PF_R, PF_W, PT_DYNAMIC, PT_GNU_STACK, PT_LOAD, R_X86_64_GLOB_DAT,
-    STB_GLOBAL, STT_FUNC,
+    DT_SYMTAB, ET_DYN, PF_R, PF_W, PT_DYNAMIC, PT_GNU_STACK, PT_LOAD, STB_GLOBAL, STT_FUNC,
 };
+use vramcap_core::os::LARGEST_PAGE;
+use vramcap_core::processor::{ELF_MACHINE, IMPORT_RELOCATION};
 
 /// Where each part lies, in the file and in memory.
 const SEGMENTS: u64 = 0x40;
@@ -59,7 +60,7 @@ fn image() -> Vec<u8> {
         image[at as usize..][..bytes.len()].copy_from_slice(&bytes);
     };
     let identity = u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0");
-    let kind = u64::from(ET_DYN) | u64::from(EM_X86_64) << 16 | 1 << 32;
+    let kind = u64::from(ET_DYN) | u64::from(ELF_MACHINE) << 16 | 1 << 32;
     let (header_sizes, segment_count) = (64 << 32 | 56 << 48, 3);
     put(
         0,
@@ -80,7 +81,7 @@ fn image() -> Vec<u8> {
         [kind_and_flags, at, at, at, size, size, alignment]
     };
     let segments = [
-        segment(PT_LOAD, 0, SIZE, 0x1000),
+        segment(PT_LOAD, 0, SIZE, LARGEST_PAGE as u64),
         segment(PT_DYNAMIC, DYNAMIC, SYMBOLS - DYNAMIC, 8),
         segment(PT_GNU_STACK, 0, 0, 16),
     ];
@@ -106,7 +107,7 @@ fn image() -> Vec<u8> {
     for (index, name) in (0..).zip(IMPORT_NAMES) {
         let (symbol, info) = (index + 1, u64::from(STB_GLOBAL << 4 | STT_FUNC));
         put(SYMBOLS + symbol * ENTRY_SIZE, &[name | info << 32]);
-        let binding = symbol << 32 | u64::from(R_X86_64_GLOB_DAT);
+        let binding = symbol << 32 | u64::from(IMPORT_RELOCATION);
         put(
             RELOCATIONS + index * ENTRY_SIZE,
             &[IMPORTS + 8 * index, binding],
