@@ -1,5 +1,7 @@
 """Fixtures that use a CUDA runtime: NVIDIA's own, or a stand-in that runs on the simulated card."""
 
+import platform
+
 from support import DEPS
 from support.compile import compile_library, cuda_headers
 from support.routes import ROUTES
@@ -14,7 +16,9 @@ def fake_runtime(major, soname=None):
 
 def real_runtime(major, linkage="shared"):
     name = SONAMES[major] if linkage == "shared" else "libcudart_static.a"
-    [path] = (DEPS / f"cuda-{major}").glob(f"nvidia/*/lib/{name}")
+    emulated = DEPS / f"{platform.machine()}-cuda-{major}"
+    folder = emulated if emulated.exists() else DEPS / f"cuda-{major}"
+    [path] = folder.glob(f"nvidia/*/lib/{name}")
     return path
 
 
