@@ -1,5 +1,6 @@
 """Every `console` block of the manual prints what it shows. Each section gets one shell."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 from support import BUILD, EXAMPLES, ROOT
 from support.clients import PYTORCH
 from support.groups import background
+from support.machine import THREE_USERS, Machine
 from support.manual import FENCED, PAGES
 
 END = "--- the command has ended ---"
@@ -43,6 +45,29 @@ def test_output_that_differs_is_noticed():
     assert not matches("held 1 GiB\n", "held 2 GiB\n") and not matches("a\n", "a\nb\n")
 
 
+def enter(shell, command):
+    print(f"{{ {command}\n}} </dev/null\necho {END}", file=shell.stdin, flush=True)
+    lines = []
+    while (line := shell.stdout.readline()) != f"{END}\n":
+        assert line, f"the shell has ended after {command}: {lines}"
+        lines.append(line)
+    return "".join(lines)
+
+
+def follow(section, fence, shells):
+    """`shells` go by what stands before the dollar sign of their prompt."""
+    transcript = "".join(text for kind, text in FENCED.findall(section) if kind == fence)
+    parts = re.split(r"^(\w*)\$ ", transcript, flags=re.MULTILINE)
+    assert len(parts) > 1
+    for user, step in zip(parts[1::2], parts[2::2], strict=True):
+        command, _, shown = step.partition("\n")
+        deadline = time.monotonic() + 60 * bool(ASKED_AGAIN.match(command))
+        while not matches(shown, printed := enter(shells[user], command)):
+            if time.monotonic() > deadline:
+                pytest.fail(f"{user}$ {command}\n{printed}", pytrace=False)
+            time.sleep(0.5)
+
+
 @pytest.mark.parametrize("section", [*sections()])
 def test_a_sections_commands_print_what_it_shows(bench, section):
     for name, text in re.findall(r"(?s)[Ss]ave \w+ as `([\w.]+)`:\n\n```\w+\n(.*?)```", section):
@@ -51,20 +76,19 @@ def test_a_sections_commands_print_what_it_shows(bench, section):
     environment["PYTHONPATH"] = str(ROOT / "python")
     del environment["VRAMCAP_SIM_DIR"]
     with background(bench, "bash", env=environment, stderr=subprocess.STDOUT) as shell:
+        follow(section, "console", {"": shell})
 
-        def enter(command):
-            print(f"{{ {command}\n}} </dev/null\necho {END}", file=shell.stdin, flush=True)
-            lines = []
-            while (line := shell.stdout.readline()) != f"{END}\n":
-                assert line, f"the shell has ended after {command}: {lines}"
-                lines.append(line)
-            return "".join(lines)
 
-        transcript = "".join(text for kind, text in FENCED.findall(section) if kind == "console")
-        for step in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
-            command, _, shown = step.partition("\n")
-            deadline = time.monotonic() + 60 * bool(ASKED_AGAIN.match(command))
-            while not matches(shown, printed := enter(command)):
-                if time.monotonic() > deadline:
-                    pytest.fail(f"$ {command}\n{printed}", pytrace=False)
-                time.sleep(0.5)
+def test_three_users_follow_the_guide(bench):
+    machine = Machine(bench.configure(sim_cards="rtx3060,rtx3060"))
+    section = PAGES["docs/guide.md"].split("### With several users")[1].split("\n## ")[0]
+    options = {"env": machine.environment, "stderr": subprocess.STDOUT}
+    with contextlib.ExitStack() as logins:
+        shells = {}
+        for user in THREE_USERS:
+            login = background(bench, *machine.command("exec bash", user), **options)
+            shells[user] = logins.enter_context(login)
+            logins.callback(enter, shells[user], "kill $(jobs -p); wait")
+        follow(section, "text", shells)
+        machine.write_policy(dict(FENCED.findall(section))["toml"])
+        assert "can never fit" in enter(shells["bob"], "vramcap run --reserve 9GiB -- true")

@@ -112,7 +112,7 @@ def test_bad_cards_are_explained_by_the_command_and_by_the_driver(bench, cards, 
     assert program.code("cuInit", 0) == 100 and said in program.stderr()
 
 
-def test_only_a_private_card_has_a_uuid_of_its_own(bench):
+def test_runs_see_one_uuid_only_where_they_share_the_card(bench):
     def uuid(**variables):
         program = simulated(bench, "l4", **variables).use()
         found = program.ok("cuDeviceGetUuid_v2", bytes(16), 0)
@@ -121,8 +121,8 @@ def test_only_a_private_card_has_a_uuid_of_its_own(bench):
         return found
 
     shared, first, second = uuid(), uuid(sim_dir=""), uuid(sim_dir="")
-    assert shared == SHARED_UUID and len({shared, first, second}) == 3
-    assert first[:12] == second[:12] == SHARED_UUID[:12]
+    assert shared == uuid() and len({shared, first, second}) == 3
+    assert shared[:12] == first[:12] == second[:12] == SHARED_UUID[:12]
 
 
 def test_doctor_finds_no_problem_on_a_private_named_card(bench):
