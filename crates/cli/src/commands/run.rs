@@ -100,7 +100,7 @@ impl Run {
         stderr::never_block();
         let job = Job::prepare(settings, &self.simulate, &self.command)?.with_hook(hook)?;
         let (reader, path) = (Arc::new(job.reader()), job.settings.report.as_deref());
-        let queued = QueuedJob::new(&self.queue, &job, &reader, within)?;
+        let queued = QueuedJob::new(&self.queue, job.chain(), &job.settings, &reader, within)?;
         // From the start, so that an earlier run's report never passes for this one's.
         let before = job.report(&self.command, None)?;
         write(&before, path)?;

@@ -3,9 +3,9 @@
 
 use anyhow::{Result, ensure};
 use vramcap_core::group::{Ask, Bid, Place, ReserveError, Scene, wanted_reserves};
-use vramcap_core::ledger::{Entry, Head, Stage};
+use vramcap_core::ledger::{Chain, Entry, Head, Stage};
 use vramcap_core::os;
-use vramcap_core::settings::{RUN_VARIABLE, warnings};
+use vramcap_core::settings::{RUN_VARIABLE, Settings, warnings};
 use vramcap_core::store::card_key;
 use vramcap_core::units::Identity;
 
@@ -16,7 +16,6 @@ use super::footing::{Footing, Rooms};
 use super::plan::{Decision, plan};
 use super::survey::{Survey, Surveyed};
 use crate::cards::Reader;
-use crate::job::Job;
 use crate::process::tree;
 use crate::stderr::say;
 
@@ -32,7 +31,8 @@ pub enum Bidding {
 }
 
 pub struct QueuedJob<'a> {
-    job: &'a Job,
+    chain: &'a Chain,
+    settings: &'a Settings,
     place: Place<'a>,
     entry: Entry,
     arrival_us: u64,
@@ -52,11 +52,11 @@ impl<'a> QueuedJob<'a> {
     /// [`Head`].
     pub fn new(
         flags: &QueueFlags,
-        job: &'a Job,
+        chain: &'a Chain,
+        settings: &'a Settings,
         reader: &'a Reader,
         within: Option<u64>,
     ) -> Result<Option<Self>> {
-        let (chain, settings) = (&**job.chain(), &job.settings);
         let has_reserve = !wanted_reserves(chain, settings).is_empty();
         flags.check(has_reserve)?;
         if !has_reserve && !flags.preemptible && flags.gpus.is_none() {
@@ -95,7 +95,8 @@ impl<'a> QueuedJob<'a> {
         // In line from now on: starting the driver takes longer for some than for others.
         place.publish(&entry);
         Ok(Some(Self {
-            job,
+            chain,
+            settings,
             place,
             entry,
             arrival_us: head.since_us,
@@ -124,7 +125,7 @@ impl<'a> QueuedJob<'a> {
         self.entry.head.stage = stage;
         if self.surveyed.is_none() {
             self.place.publish(&self.entry);
-            self.surveyed = self.survey.poll(self.place, &self.job.settings.reserve.0)?;
+            self.surveyed = self.survey.poll(self.place, &self.settings.reserve.0)?;
         }
         let Some(Surveyed { readings, .. }) = &mut self.surveyed else {
             return Ok(Decision::Unread);
@@ -146,7 +147,7 @@ impl<'a> QueuedJob<'a> {
 
     /// `vramcap set` or an edit of the policy may have changed what it can ask for.
     fn work_out_wishes(&mut self) -> Result<(), ReserveError> {
-        let (chain, settings, head) = (self.job.chain(), &self.job.settings, self.entry.head);
+        let (chain, settings, head) = (self.chain, self.settings, self.entry.head);
         let cards = self.surveyed.as_ref().map_or(&[][..], |it| &it.cards);
         let asks = asks::of(chain, settings, cards, (head.gpus > 0, head.is_nested));
         if self.asks.is_empty() && !asks::is_inherited(settings, head.is_nested) {
@@ -173,7 +174,7 @@ impl<'a> QueuedJob<'a> {
             return None;
         }
         self.surveyed.as_mut()?.readings.keep_fresh();
-        if self.generation.replace(self.job.chain().generation()) != self.generation {
+        if self.generation.replace(self.chain.generation()) != self.generation {
             self.follow_headroom();
         }
         let mut footing = std::mem::take(&mut self.footing);
@@ -183,7 +184,7 @@ impl<'a> QueuedJob<'a> {
     }
 
     fn follow_headroom(&mut self) {
-        let chain = self.job.chain();
+        let chain = self.chain;
         let Ok(budgets) = chain.budgets() else { return };
         for card in self.surveyed.iter().flat_map(|it| &it.cards) {
             let mut wishes = self.entry.wishes.iter_mut();
@@ -210,7 +211,7 @@ impl<'a> QueuedJob<'a> {
 
     /// Takes the job's reserves on these cards, if the rule grants them.
     pub fn bid(&mut self, cards: &[u64]) -> Result<Bidding, ReserveError> {
-        let (chain, machine) = (self.job.chain(), self.place.machine);
+        let (chain, machine) = (self.chain, self.place.machine);
         let Some(Surveyed { readings, .. }) = &mut self.surveyed else {
             return Ok(Bidding::Void);
         };
@@ -250,7 +251,7 @@ impl<'a> QueuedJob<'a> {
 
     /// The variables that tell the command which cards it has.
     pub fn variables(&self, cards: &[u64]) -> Result<Vec<(&'static str, String)>> {
-        let (settings, mut variables) = (&self.job.settings, Vec::new());
+        let (settings, mut variables) = (self.settings, Vec::new());
         let numbering = self.surveyed.as_ref().and_then(|it| it.numbering.as_ref());
         if let Some((numbering, shown)) = numbering.zip(self.shown(cards)) {
             variables.extend(numbering.showing(&shown));
@@ -287,7 +288,7 @@ impl<'a> QueuedJob<'a> {
 
     fn situation(&self) -> Situation<'_> {
         Situation {
-            chain: self.job.chain(),
+            chain: self.chain,
             place: self.place,
             scene: &self.scene,
             entry: &self.entry,
