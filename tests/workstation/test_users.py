@@ -220,7 +220,11 @@ def test_a_member_that_changed_user_is_counted_inside_its_reserve(machine):
     assert changed.gets(6000)
 
     def as_bob_sees_it():
-        return [it["used"] // MIB for user in machine.status("", "bob")["users"] for it in user["devices"]]
+        return [
+            it["used"] // MIB
+            for user in machine.status("", "bob")["users"]
+            for it in user["devices"]
+        ]
 
     wait_until(lambda: as_bob_sees_it() == [6000])
     bob = machine.start(BARE, "bob")

@@ -122,7 +122,7 @@ fn work((store, _): (Store, bool)) -> store::Result<Membership> {
         kind: Some(Kind::Plain),
         can_spill: true,
         budget: None,
-        weighing: account.weigh(&in_force, 0, Some(GIB)),
+        weighing: account.weigh(&in_force, 0, Some(GIB.into())),
         size: 4 * GIB,
         caller: name,
         phase: Some("load".into()),
