@@ -64,7 +64,8 @@ class Machine:
         """Runs `command` under `vramcap run` with `flags`; with none, without vramcap."""
         if flags is not None:
             command = [self.vramcap, "run", *flags.split(), "--", *command]
-        run = Run(is_on_wsl=self.card["simulator"]["WSL"] == "1")
+        # The first jobs are those that find the card.
+        run = Run(is_on_wsl=bool(self.card) and self.card["simulator"]["WSL"] == "1")
         with self.watching(run) as sample, self.child(command, variables or {}) as child:
             assert child.stdin and child.stdout
             for line in child.stdout:
