@@ -119,4 +119,5 @@ def test_a_request_costs_no_more_after_other_users_processes_have_ended(machine)
     crowd = f"for n in $(seq 100); do echo 2 | LD_PRELOAD={PRELOAD} ask & done; wait"
     machine.shell(crowd, "alice", check=True)
     # Each answer takes an allocation and a query. On a slow machine, each may list the notices too.
-    assert reads_per_request() < at_first + 2 < 16
+    # A look at a page takes three reads: one for its head, and two that agree for its rows.
+    assert reads_per_request() < at_first + 2 < 21

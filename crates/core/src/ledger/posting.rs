@@ -10,31 +10,15 @@ use bytemuck::Zeroable;
 
 use super::page::{CardRow, EntryRow, MemberRow, Use};
 use super::presence::Attendance;
+use super::protocol::copy;
 use super::{CardEntry, Member};
 use crate::os;
 use crate::store::layout::MAX_CARDS;
 use crate::store::notice::{Notice, Page, Row};
-use crate::store::{Word, to_words};
+use crate::store::to_words;
 
 /// How often some `run` of the root brings every row up to date.
 const TENDING_US: u64 = 200_000;
-
-/// Makes `words` what `source` gives. Several processes may do so at once, and one that is stopped
-/// halfway must not later write what it read long ago.
-fn copy<const WORDS: usize>(words: &[Word], source: impl Fn() -> [u64; WORDS]) {
-    for _ in 0..8 {
-        let found: [u64; WORDS] = std::array::from_fn(|index| words[index].get());
-        let wanted = source();
-        if found == wanted {
-            return;
-        }
-        for (word, (from, to)) in words.iter().zip(found.into_iter().zip(wanted)) {
-            if from != to {
-                word.compare_and_swap(from, to);
-            }
-        }
-    }
-}
 
 /// One member's part in that.
 pub(super) struct Posting {
@@ -77,7 +61,9 @@ impl Posting {
         if self.since_us(card) == 0 {
             let _ = self.post(own, card, [own.slot]);
         } else if let Ok(page) = self.notice.page(card.id.index(), card.key()) {
-            copy::<2>(&page.members[own.slot], || to_words(&Use::of(own, card)));
+            copy(&page.members[own.slot], || {
+                to_words::<_, 2>(&Use::of(own, card))
+            });
         }
     }
 

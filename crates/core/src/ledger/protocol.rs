@@ -5,9 +5,9 @@
 //! granted. It may be above: then the members are added up.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::MAX_LINKS;
+use crate::store::{ORDERING, Word};
 
 const BYTES_BITS: u32 = 48;
 /// The most that a total can count. The bits above it mark a recount in progress.
@@ -24,12 +24,23 @@ pub trait Counter {
 
 impl Counter for AtomicU64 {
     fn read(&self) -> u64 {
-        self.load(SeqCst)
+        self.load(ORDERING)
     }
 
     fn change(&self, change: impl Fn(u64) -> u64) -> u64 {
-        let (Ok(before) | Err(before)) = self.fetch_update(SeqCst, SeqCst, |it| Some(change(it)));
+        let (Ok(before) | Err(before)) =
+            self.fetch_update(ORDERING, ORDERING, |it| Some(change(it)));
         before
+    }
+}
+
+impl Counter for Word {
+    fn read(&self) -> u64 {
+        self.0.read()
+    }
+
+    fn change(&self, change: impl Fn(u64) -> u64) -> u64 {
+        self.0.change(change)
     }
 }
 
@@ -104,4 +115,21 @@ pub fn claim<C: Counter>(
         shares.iter().for_each(|it| it.lower(bytes));
     }
     false
+}
+
+/// Makes `words` what `source` gives, from the first to the last. Several processes may do so at
+/// once, and one that is stopped halfway must not later write what it read long ago.
+pub fn copy<const WORDS: usize>(words: &[impl Counter], source: impl Fn() -> [u64; WORDS]) {
+    for _ in 0..8 {
+        let found: [u64; WORDS] = std::array::from_fn(|index| words[index].read());
+        let wanted = source();
+        if found == wanted {
+            return;
+        }
+        for (word, (from, to)) in words.iter().zip(found.into_iter().zip(wanted)) {
+            if from != to {
+                word.change(|now| if now == from { to } else { now });
+            }
+        }
+    }
 }

@@ -20,9 +20,10 @@ use file::{LedgerFile, Preamble};
 pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, users_with_default_state};
 pub use handover::Handover;
 use layout::{Block, FORMAT_VERSION, MAX_CARDS, MAX_MEMBERS, MAX_RESERVES};
-pub use notice::tidy_notices;
+pub use notice::{read_steadily, tidy_notices};
 pub(crate) use record::{Record, record};
 pub(crate) use slots::Seat;
+pub use word::ORDERING;
 pub(crate) use word::{Kinds, LabelText, Maybe, Text, Word, from_words, key_of, to_words};
 
 use crate::os::{self, Mapping};

@@ -9,11 +9,12 @@ use std::io::{self, ErrorKind};
 use std::mem::offset_of;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Zeroable;
 
 use super::layout::{MAX_CARDS, MAX_MEMBERS};
-use super::{Word, key_of, record};
+use super::{ORDERING, Word, key_of, record};
 use crate::os::{self, HeldByte, Mapping};
 
 const FOLDER: &str = "/dev/shm";
@@ -23,6 +24,8 @@ const MAGIC: u64 = u64::from_le_bytes(*b"notice\0\0");
 /// No more are read, so that a flood of files cannot stall every program on the machine.
 const MOST_NOTICES: usize = 256;
 const ROW_WORDS: usize = 32;
+/// A row that changes between each two of this many reads is taken as it last was.
+const MOST_READS: usize = 8;
 
 /// What is in a row is known to its owner alone. All zeroes is an empty one.
 pub type Row = [u64; ROW_WORDS];
@@ -211,8 +214,40 @@ fn remove_if_ended(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Rows as each stood at some moment after all that this thread has written. The model checker brings
+/// its own `fence`.
+///
+/// The kernel copies a file with plain loads, in any order. On aarch64 those may even come before our
+/// own claim is out, and then two rivals miss each other: the fence prevents that. And bytes that move
+/// from one word of a row to another could be missed in both, so a row counts once two reads agree.
+pub fn read_steadily<T: PartialEq>(
+    fence: impl Fn(Ordering),
+    read: impl Fn() -> Option<Vec<T>>,
+) -> Option<Vec<T>> {
+    let read = || {
+        fence(ORDERING);
+        read()
+    };
+    let mut rows = read()?;
+    let mut is_steady = vec![false; rows.len()];
+    for _ in 1..MOST_READS {
+        if is_steady.iter().all(|it| *it) {
+            break;
+        }
+        for ((row, is_steady), again) in rows.iter_mut().zip(&mut is_steady).zip(read()?) {
+            if !*is_steady {
+                *is_steady = *row == again;
+                *row = again;
+            }
+        }
+    }
+    Some(rows)
+}
+
+/// For words that each mean something alone.
 fn read<const WORDS: usize>(file: &File, offset: usize) -> Option<[u64; WORDS]> {
     let mut words = [0; WORDS];
+    fence(ORDERING);
     let read = file.read_exact_at(bytemuck::bytes_of_mut(&mut words), offset as u64);
     read.ok().map(|()| words)
 }
@@ -227,10 +262,13 @@ pub struct OpenPage {
 
 impl OpenPage {
     fn table(&self, offset: usize) -> Vec<Row> {
-        let mut rows = vec![Row::zeroed(); self.rows_used];
-        let (bytes, offset) = (bytemuck::cast_slice_mut(&mut rows), self.start + offset);
-        let read = self.file.read_exact_at(bytes, offset as u64);
-        read.map_or(Vec::new(), |()| rows)
+        let read = || {
+            let mut rows = vec![Row::zeroed(); self.rows_used];
+            let (bytes, offset) = (bytemuck::cast_slice_mut(&mut rows), self.start + offset);
+            self.file.read_exact_at(bytes, offset as u64).ok()?;
+            Some(rows)
+        };
+        read_steadily(fence, read).unwrap_or_default()
     }
 
     pub fn members(&self) -> Vec<Row> {

@@ -1,14 +1,16 @@
 //! The values that records are made of. Each is atomic, because any member may stop or die
 //! between two instructions.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::record;
 use crate::os::Shareable;
 use crate::units::{ByKind, Kind};
+
+/// That of every access to a word. So all members see them in one order, on any processor.
+pub const ORDERING: Ordering = Ordering::SeqCst;
 
 /// One value in shared memory. What is stored before it is visible to whoever reads it.
 #[repr(transparent)]
@@ -20,16 +22,16 @@ unsafe impl Shareable for Word {}
 
 impl Word {
     pub fn get(&self) -> u64 {
-        self.0.load(SeqCst)
+        self.0.load(ORDERING)
     }
 
     pub fn set(&self, value: u64) {
-        self.0.store(value, SeqCst);
+        self.0.store(value, ORDERING);
     }
 
     /// Returns the value from before.
     pub fn add(&self, amount: u64) -> u64 {
-        self.0.fetch_add(amount, SeqCst)
+        self.0.fetch_add(amount, ORDERING)
     }
 
     pub fn shift(&self, by: i64) {
@@ -38,7 +40,7 @@ impl Word {
 
     /// Whether `value` is a new highest.
     pub fn raise(&self, value: u64) -> bool {
-        value > self.get() && self.0.fetch_max(value, SeqCst) < value
+        value > self.get() && self.0.fetch_max(value, ORDERING) < value
     }
 
     /// Whether the word holds `key`, which it is given if it was 0.
@@ -48,7 +50,9 @@ impl Word {
 
     /// Whether the word still held `from`.
     pub fn compare_and_swap(&self, from: u64, to: u64) -> bool {
-        self.0.compare_exchange(from, to, SeqCst, SeqCst).is_ok()
+        self.0
+            .compare_exchange(from, to, ORDERING, ORDERING)
+            .is_ok()
     }
 
     pub fn set_each<'a>(words: impl IntoIterator<Item = &'a Word>, values: &[u64]) {
