@@ -9,9 +9,10 @@ use std::{env, fs};
 #[path = "crates/sim/runtime/fronts.rs"]
 mod fronts;
 
-const PACKAGES: [&str; 5] = [
+const PACKAGES: [&str; 6] = [
     "vramcap",
     "vramcap-sim-cuda",
+    "vramcap-sim-machine",
     "vramcap-sim-nvml",
     "vramcap-sim-runtime",
     "vramcap-sim-wsl",

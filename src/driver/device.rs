@@ -36,6 +36,11 @@ pub fn attribute(device: CUdevice, attribute: u32) -> Outcome<i32> {
     output(|value| cuDeviceGetAttribute(value, attribute, device))
 }
 
+/// Whether its memory is the machine's.
+pub fn is_integrated(device: CUdevice) -> bool {
+    attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) == Ok(1)
+}
+
 /// The other devices that can reach this one's memory.
 pub fn peers(device: CUdevice) -> impl Iterator<Item = CUdevice> {
     all().filter(move |peer| {

@@ -60,7 +60,16 @@ impl Device {
             .or_else(|| Some(devices().position(|device| device.0 == card)? as u32))
     }
 
+    /// None where NVML has no figures for it.
     pub fn identity(self) -> Option<Identity> {
+        Some(Identity {
+            real_total: self.cuda_total()?,
+            ..self.names()?
+        })
+    }
+
+    /// What a setting can call it by.
+    pub fn names(self) -> Option<Identity> {
         // SAFETY: the length is the buffer's.
         let name = text(|name| unsafe {
             nvmlDeviceGetName(self.0, name.as_mut_ptr().cast(), name.len() as u32)
@@ -69,7 +78,7 @@ impl Device {
             uuid: self.uuid()?,
             index: self.index()?,
             name: name.unwrap_or_default(),
-            real_total: self.cuda_total()?,
+            ..Identity::default()
         })
     }
 

@@ -4,7 +4,7 @@ use vramcap_core::units::Kind;
 
 use super::Call;
 use super::arguments::{In, Out, Word};
-use super::state::{after, existing_process, if_started_to_free, started_process, traced, watch};
+use super::state::{after, if_started, if_started_to_free, started_process, traced, watch};
 use crate::driver::Outcome;
 use crate::driver::abi::*;
 use crate::policy::Granted;
@@ -105,10 +105,19 @@ pub(super) fn free(call: impl Call, pointer: impl Word, stream: Option<CUstream>
     })
 }
 
-pub(super) fn pin(call: impl Call, size: impl Word) -> Outcome {
-    let result = call();
-    existing_process().inspect(|it| it.requests.pinning_ended(size.widen(), result));
-    result
+pub(super) fn allocate_pinned(call: impl Call, pointer: Out<usize>, size: impl Word) -> Outcome {
+    let placed = || call().map(|()| pointer.get().unwrap_or(0));
+    if_started(call, |it| it.requests.pin(size.widen(), placed))
+}
+
+pub(super) fn pin(call: impl Call, address: usize, size: usize) -> Outcome {
+    if_started(call, |it| {
+        it.requests.pin(size as u64, || call().map(|()| address))
+    })
+}
+
+pub(super) fn unpin(call: impl Call, address: usize) -> Outcome {
+    if_started(call, |it| it.memory.pinned.remove(address, call))
 }
 
 pub(super) fn create_pool(

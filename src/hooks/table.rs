@@ -252,15 +252,19 @@ hooks! {
         cuModuleUnload since 2000 (module: CUmodule) => context::unload(module);
         cuLibraryUnload since 12000 (module: CUlibrary) => context::unload(module);
 
-        // Pinned host memory, only to report its failures
-        cuMemAllocHost since 2000 (pointer: *mut usize, size: u32) => memory::pin(size);
-        cuMemAllocHost_v2 since 3020 (pointer: *mut usize, size: usize) => memory::pin(size);
+        // Pinned host memory, which is charged where the card shares the machine's
+        cuMemAllocHost since 2000 (pointer: *mut usize, size: u32)
+            => memory::allocate_pinned(pointer, size);
+        cuMemAllocHost_v2 since 3020 (pointer: *mut usize, size: usize)
+            => memory::allocate_pinned(pointer, size);
         cuMemHostAlloc since 2020 (pointer: *mut usize, size: usize, flags: u32)
-            => memory::pin(size);
-        cuMemHostRegister since 4000 (pointer: *mut c_void, size: usize, flags: u32)
-            => memory::pin(size);
-        cuMemHostRegister_v2 since 6050 (pointer: *mut c_void, size: usize, flags: u32)
-            => memory::pin(size);
+            => memory::allocate_pinned(pointer, size);
+        cuMemFreeHost since 2000 (address: usize) => memory::unpin(address);
+        cuMemHostRegister since 4000 (address: usize, size: usize, flags: u32)
+            => memory::pin(address, size);
+        cuMemHostRegister_v2 since 6050 (address: usize, size: usize, flags: u32)
+            => memory::pin(address, size);
+        cuMemHostUnregister since 4000 (address: usize) => memory::unpin(address);
 
         // Calls that ask for no block and can still run out of memory, only to record that
         cuStreamCreate since 2000 (stream: *mut CUstream, flags: u32) => state::watch();

@@ -155,6 +155,7 @@ impl Lifecycle {
                 lock(&self.used).clear();
                 self.memory.arrays.contexts_ended(&ending);
                 self.memory.blocks.contexts_ended(&ending);
+                self.memory.pinned.contexts_ended(&ending);
                 self.spilled.contexts_ended(&ending);
             }
             Ok(Some(ending))

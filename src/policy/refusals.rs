@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use tracing::{debug, warn};
 use vramcap_core::account::{Membership, Recoveries};
-use vramcap_core::history::{Refusal, Work};
+use vramcap_core::history::{LimitHistory, Refusal, Work};
 use vramcap_core::ledger::ReallyFree;
 use vramcap_core::units::Kind;
 use vramcap_core::units::{Asked, Human};
@@ -153,6 +153,10 @@ impl Refusals {
     }
 
     fn record(&self, card: &Card, refusal: &Refusal) {
+        if let Some(memory) = card.machine_memory() {
+            let note = |entry| LimitHistory(entry).note_page_cache(memory.page_cache);
+            card.account.entries().for_each(note);
+        }
         self.recoveries
             .refused(card.account.record_refusal(refusal), refusal);
         self.log(card, refusal);
@@ -176,6 +180,7 @@ impl Refusals {
             phase: self.attribution.phase(),
             kind: wanted.kind,
             can_spill: match wanted.kind {
+                _ if card.identity().is_integrated => false,
                 Some(Kind::Plain) => true,
                 Some(Kind::Vmm) => !device::host_vmm(card.device()).is_empty(),
                 Some(Kind::Pool) => !device::host_pools(card.device()).is_empty(),

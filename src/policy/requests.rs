@@ -83,11 +83,10 @@ impl Requests {
                 false => self.on_host(size, call),
             };
         };
-        let is_managed = pool.backing == Backing::Managed;
-        let kind = if is_managed {
-            Kind::Managed
-        } else {
-            Kind::Pool
+        let kind = match pool.backing {
+            Backing::Managed => Kind::Managed,
+            Backing::Pinned => Kind::Pinned,
+            Backing::Device | Backing::Host => Kind::Pool,
         };
         let request = self.admission.request(pool.card, size, kind);
         let place = |request: &Request| {
@@ -100,7 +99,7 @@ impl Requests {
                 .allocate(request, pool.clone(), stream, &call);
             placed.map(|(address, block)| self.memory.blocks.add_pooled(address, block))
         };
-        request.answer(if pool.is_shareable || is_managed {
+        request.answer(if pool.is_shareable || kind != Kind::Pool {
             place(&request).map(|()| Granted::ByDriver)
         } else {
             self.spill.place(&request, place, |request| {
@@ -109,7 +108,8 @@ impl Requests {
         })
     }
 
-    /// None for a pool that costs us nothing: one on the host, or of managed memory that is ignored.
+    /// None for a pool that costs us nothing: one in memory that no card shares, or of
+    /// managed memory that is ignored.
     fn pool_for(
         &self,
         named: Option<CUmemoryPool>,
@@ -159,17 +159,16 @@ impl Requests {
         likely: CUdevice,
     ) -> Outcome<Option<Arc<Pool>>> {
         let device = properties.location.device();
-        let (backing, device) = match (properties.allocType, self.managed) {
+        let (backing, card) = match (properties.allocType, self.managed) {
             (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Ignore) => (Backing::Managed, None),
             (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Charge) => {
-                (Backing::Managed, device.or(Some(likely)))
+                (Backing::Managed, self.card_of(device.or(Some(likely)))?)
             }
-            _ => (Backing::Device, device),
+            _ if device.is_none() => (Backing::Pinned, self.cards.of_host_memory()?),
+            _ => (Backing::Device, self.card_of(device)?),
         };
         let (pools, is_shareable) = (&self.memory.pools, properties.handleTypes != 0);
-        let pool = self
-            .card_of(device)?
-            .map(|card| pools.add(handle, card, backing, is_shareable));
+        let pool = card.map(|card| pools.add(handle, card, backing, is_shareable));
         if pool.is_none() {
             pools.add_uncharged(handle);
         }
@@ -214,7 +213,7 @@ impl Requests {
             .card_of(properties.location.device())?
             .filter(|_| size > 0)
         else {
-            return self.on_host(size, call);
+            return self.create_on_host(size, properties, call);
         };
         let segments = &self.memory.segments;
         let mut request = self.admission.request(card, size, Kind::Vmm);
@@ -229,6 +228,33 @@ impl Requests {
         })?;
         segments.handle_made(size);
         Ok(granted)
+    }
+
+    fn create_on_host(
+        &self,
+        size: u64,
+        properties: &CUmemAllocationProp,
+        call: impl Fn() -> Outcome<MemoryHandle>,
+    ) -> Outcome<Granted<MemoryHandle>> {
+        let Some(card) = self.cards.of_host_memory()?.filter(|_| size > 0) else {
+            return self.on_host(size, call);
+        };
+        let request = self.admission.request(card, size, Kind::Pinned);
+        let made = self.memory.vmm.create(&request, properties, call);
+        request.answer(made.map(|()| Granted::ByDriver))
+    }
+
+    /// `call` makes or registers pinned host memory, and gives its address.
+    pub fn pin(&self, size: u64, call: impl Fn() -> Outcome<usize>) -> Outcome {
+        if let Some(card) = self.cards.of_host_memory()?.filter(|_| size > 0)
+            && let Some(context) = self.lifecycle.current()?
+        {
+            let request = self.admission.request(card, size, Kind::Pinned);
+            return request.answer(self.memory.pinned.add(&request, context.id, call));
+        }
+        let outcome = call().map(drop);
+        self.pinning_ended(size, outcome);
+        outcome
     }
 
     /// A thread maps its handles once it has them all.
@@ -294,8 +320,8 @@ impl Requests {
         made.map(|_| Granted::ByDriver)
     }
 
-    /// The program has asked for pinned host memory, which is not charged.
-    pub fn pinning_ended(&self, size: u64, outcome: Outcome) {
+    /// The program has asked for pinned host memory, which no card shares and which is not charged.
+    fn pinning_ended(&self, size: u64, outcome: Outcome) {
         let Err(code) = outcome else {
             return self.refusals.granted(size, true);
         };

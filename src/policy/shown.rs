@@ -72,9 +72,9 @@ impl View {
             self.overhead.method(card) == Some(OverheadMethod::PerProcess) && limits.headroom == 0;
         let real_free = || {
             if sees_all {
-                free
+                card.available().or(free)
             } else {
-                card.lower_with_nvml(free)
+                card.really_free(free)
             }
         };
         Ok(self.look(card, free, real_free))

@@ -45,7 +45,7 @@ impl Start {
                 .cards
                 .all()
                 .find(|it| it.identity().uuid == wanted.uuid);
-            Ok(card.and_then(|it| it.lower_with_nvml(None)))
+            Ok(card.and_then(|it| it.really_free(None)))
         };
         Bid::new(chain, &self.budgets.of_links(), &asks)?
             .behind_the_queue()?

@@ -6,7 +6,7 @@ import signal
 from contextlib import contextmanager
 
 import pytest
-from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP, wait_until
+from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP, spark, wait_until
 from support.cards import LINUX
 from support.groups import SERVERS, kill
 from support.waiters import queued
@@ -63,6 +63,12 @@ def test_top_follows_a_group(bench, no_color):
         assert bool(COLOUR.search(terminal.tmux("capture-pane", "-pe"))) == (not no_color)
         kill(program)
         terminal.showing("no groups")
+
+
+def test_top_shows_the_machines_memory_where_the_card_shares_it(bench):
+    spark.with_its_meminfo(spark.set_up(bench)).under_run().alloc(20 * GIB)
+    with top(bench) as terminal:
+        terminal.showing(r"\ACard 0: 31.98 GiB of 121.7 GiB in use: \S+ 20.29 GiB")
 
 
 def test_top_starts_with_the_real_card(bench):

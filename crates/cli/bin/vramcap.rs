@@ -16,6 +16,7 @@ static EMBEDDED: Embedded = Embedded {
     driver: built!("libvramcap_sim_cuda.so"),
     nvml: built!("libvramcap_sim_nvml.so"),
     wsl_loader: built!("libvramcap_sim_wsl.so"),
+    machine: built!("libvramcap_sim_machine.so"),
     runtime: built!("libvramcap_sim_runtime.so"),
     fronts: &[
         ("cudart-13.so", built!("cudart-13.so")),

@@ -2,11 +2,12 @@
 
 use std::sync::OnceLock;
 
-use once_cell::race::OnceBool;
+use once_cell::race::{OnceBool, OnceBox};
 use tracing::error;
 use vramcap_core::account::{Account, Membership};
 use vramcap_core::history::LimitHistory;
 use vramcap_core::ledger::{CardEntry, CardId};
+use vramcap_core::os::host_memory::MachineMemory;
 use vramcap_core::store::layout::MAX_CARDS;
 use vramcap_core::units::Identity;
 use vramcap_core::units::MIB;
@@ -28,6 +29,7 @@ pub struct Card {
     /// For host memory that stands in for this card's.
     pub host: Account<'static>,
     pub nvml: Option<nvml::Device>,
+    is_integrated: bool,
     /// CUDA's number for the card, and its page size. Unset while only NVML has named it.
     in_cuda: OnceLock<(CUdevice, u64)>,
     /// What programs outside the group held when this process first looked.
@@ -60,8 +62,21 @@ impl Card {
         self.entry.real_total()
     }
 
+    /// None unless the card shares it.
+    pub fn machine_memory(&self) -> Option<MachineMemory> {
+        self.is_integrated.then(MachineMemory::read)?
+    }
+
+    /// What an integrated card really has free. Its driver counts the page cache as used.
+    pub fn available(&self) -> Option<u64> {
+        Some(self.machine_memory()?.available.min(self.real_total()))
+    }
+
     /// What is really free. On WSL, either the driver or NVML may miss what Windows holds.
-    pub fn lower_with_nvml(&self, by_driver: Option<u64>) -> Option<u64> {
+    pub fn really_free(&self, by_driver: Option<u64>) -> Option<u64> {
+        if let Some(available) = self.available() {
+            return Some(available);
+        }
         let by_nvml = self.nvml.and_then(nvml::Device::free);
         match by_driver {
             Some(free) => Some(by_nvml.map_or(free, |it| it.min(free))),
@@ -92,7 +107,7 @@ impl Card {
         let may_miss = is_wsl && self.nvml.and_then(nvml::Device::free).is_some();
         let missed = if may_miss { measure() } else { Some(0) };
         if missed.is_some_and(|bytes| self.missed_by_nvml.set(bytes).is_ok() && bytes > 0) {
-            self.lower_with_nvml(None).map(|it| self.note_others(it));
+            self.really_free(None).map(|it| self.note_others(it));
         }
     }
 
@@ -140,6 +155,8 @@ pub struct Cards {
     member: &'static Membership,
     known: PerCard<&'static Card>,
     has_nvml: OnceBool,
+    /// The first device whose memory is the machine's.
+    integrated: OnceBox<Option<CUdevice>>,
 }
 
 impl Cards {
@@ -148,6 +165,7 @@ impl Cards {
             member,
             known: PerCard::default(),
             has_nvml: OnceBool::new(),
+            integrated: OnceBox::new(),
         }
     }
 
@@ -189,6 +207,7 @@ impl Cards {
                 .unwrap_or_else(|| index_without_nvml(device)),
             name: device::name(device).unwrap_or_default(),
             real_total,
+            is_integrated: device::is_integrated(device),
         };
         let card = self.add(&identity, nvml).ok_or(CUDA_ERROR_NOT_PERMITTED)?;
         for entry in card.account.entries() {
@@ -197,6 +216,22 @@ impl Cards {
         let page = vmm::granularity(&CUmemAllocationProp::at(CUmemLocation::on(device)));
         let _ = card.in_cuda.set((device, page.unwrap_or(USUAL_PAGE)));
         Ok(Some(card))
+    }
+
+    /// The card that host memory is charged to; none unless one shares the machine's memory.
+    pub fn of_host_memory(&self) -> Outcome<Option<&'static Card>> {
+        // Before CUDA has started there are no devices, which must not be remembered.
+        let find = || match device::all() {
+            all if all.is_empty() => Err(()),
+            mut all => Ok(Box::new(all.find(|it| device::is_integrated(*it)))),
+        };
+        let found = self
+            .integrated
+            .get_or_try_init(find)
+            .ok()
+            .copied()
+            .flatten();
+        found.map_or(Ok(None), |device| self.of_device(device))
     }
 
     pub fn of_nvml(&self, device: nvml::Device) -> Option<&'static Card> {
@@ -222,12 +257,13 @@ impl Cards {
                 account,
                 host,
                 nvml,
+                is_integrated: identity.is_integrated,
                 in_cuda: OnceLock::new(),
                 others: OnceLock::new(),
                 missed_by_nvml: OnceLock::new(),
             }))
         });
-        card.take_first_look(|| nvml?.free());
+        card.take_first_look(|| card.really_free(None));
         Some(card)
     }
 
@@ -240,7 +276,7 @@ impl Cards {
         let cards = self
             .has_nvml()
             .then(nvml::devices)?
-            .filter_map(nvml::Device::identity);
+            .filter_map(nvml::Device::names);
         // NVML does not list MIG instances.
         let visible = device::all().filter_map(|device| device::uuid_digits(device).ok());
         let instances = visible.map(|digits| Identity {

@@ -82,7 +82,7 @@ impl Contexts {
     pub fn real_free(&self, card: &Card) -> Option<u64> {
         let is_current = context::current_device() == Ok(card.device());
         let by_driver = is_current.then(context::free_memory).and_then(Result::ok);
-        card.lower_with_nvml(by_driver).or_else(|| {
+        card.really_free(by_driver).or_else(|| {
             let any = self.first(|context| context.card.id == card.id)?;
             context::within(any.handle, context::free_memory).ok()
         })

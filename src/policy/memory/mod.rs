@@ -3,6 +3,7 @@
 mod arrays;
 mod blocks;
 mod graphs;
+mod pinned;
 mod pools;
 mod queued_frees;
 mod segments;
@@ -13,6 +14,7 @@ mod vmm;
 pub use arrays::Arrays;
 pub use blocks::Blocks;
 pub use graphs::Graphs;
+pub use pinned::Pinned;
 pub use pools::{Backing, Lease, Pool, Pools};
 pub use queued_frees::QueuedFrees;
 pub use segments::Segments;
@@ -24,6 +26,7 @@ pub use vmm::Vmm;
 pub struct Memory {
     pub arrays: Arrays,
     pub blocks: Blocks,
+    pub pinned: Pinned,
     pub pools: Pools,
     pub segments: Segments,
     pub vmm: Vmm,

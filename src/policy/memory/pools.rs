@@ -27,6 +27,9 @@ const POOLS_IN_ROTATION: usize = 8;
 pub enum Backing {
     Device,
     Managed,
+    /// The program's own pool on the host, where the card shares the machine's memory.
+    Pinned,
+    /// Ours, to spill to.
     Host,
 }
 
@@ -188,7 +191,7 @@ impl Steps {
 pub struct Pools {
     table: Mutex<Table>,
     /// For each [`Backing`].
-    steps: Mutex<[Steps; 3]>,
+    steps: Mutex<[Steps; 4]>,
 }
 
 #[derive(Default)]
@@ -226,6 +229,7 @@ impl Pools {
         let footprint = match backing {
             Backing::Device => Charge::empty(&card.account, Kind::Pool),
             Backing::Managed => Charge::empty(&card.account, Kind::Managed),
+            Backing::Pinned => Charge::empty(&card.account, Kind::Pinned),
             Backing::Host => Charge::empty(&card.host, Kind::Pool),
         };
         let state = State {

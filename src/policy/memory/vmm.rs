@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use tracing::trace;
 use vramcap_core::account::Charge;
-use vramcap_core::units::Kind;
 
 use super::split::{SpilledRange, Split};
 use crate::driver::Outcome;
@@ -125,7 +124,7 @@ impl Vmm {
             placed => placed?,
         };
         trace!("made a handle of {size} bytes");
-        let charge = Charge::of(claim, Kind::Vmm, request.holder(size));
+        let charge = Charge::of(claim, request.kind, request.holder(size));
         self.add_reference(handle, Arc::new(Allocation::OnCard(charge)));
         Ok(())
     }

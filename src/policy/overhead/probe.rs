@@ -31,7 +31,7 @@ pub fn books(card: &Card) -> Books {
         overhead: kinds
             .of(Kind::Overhead)
             .saturating_add(card.account.unseen_in(widest)),
-        managed: kinds.of(Kind::Managed),
+        managed: kinds.uncertain(),
         in_flight: widest.held().saturating_sub(kinds.sum()),
         version: versions.map(|it| it.0).fold(0, u64::wrapping_add),
     }

@@ -147,11 +147,7 @@ impl Spill {
         spill: impl FnOnce() -> Result<T, Obstacle>,
     ) -> Option<T> {
         let size = Human(request.size);
-        let spilled = match device::attribute(request.card.device(), CU_DEVICE_ATTRIBUTE_INTEGRATED)
-        {
-            Ok(1) => Err(Obstacle::Integrated),
-            _ => spill(),
-        };
+        let spilled = spill();
         match &spilled {
             Ok(_) if self.has_begun.swap(true, Relaxed) => debug!("spilled a block of {size}"),
             Ok(_) => warn!(

@@ -8,7 +8,6 @@ use crate::driver::abi::*;
 
 #[derive(Clone, Copy)]
 pub enum Obstacle {
-    Integrated,
     Bound {
         needed: u64,
         used: u64,
@@ -27,7 +26,6 @@ pub enum Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Integrated => out.write_str("this GPU and the host share one memory"),
             Self::Bound {
                 needed,
                 used,

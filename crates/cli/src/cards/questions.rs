@@ -10,6 +10,7 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use vramcap_core::os::host_memory::MachineMemory;
 
 use super::nvml::Nvml;
 use super::survey;
@@ -43,9 +44,9 @@ pub fn answer_all() -> io::Result<()> {
     let (mut answers, (sender, questions)) = (socket.try_clone()?, mpsc::channel());
     // The driver gets a thread of its own, so that this one sees the end even if that one hangs.
     thread::Builder::new().spawn(move || {
-        let nvml = OnceCell::new();
+        let known = Known::default();
         questions.iter().try_for_each(|question| {
-            let answer: Answer = answer(question, &nvml).map_err(|error| format!("{error:#}"));
+            let answer: Answer = answer(question, &known).map_err(|error| format!("{error:#}"));
             answers.write_all(format!("{}\n", json!(answer)).as_bytes())
         })
     })?;
@@ -56,9 +57,16 @@ pub fn answer_all() -> io::Result<()> {
     unsafe { libc::_exit(0) }
 }
 
-fn answer(question: Question, nvml: &OnceCell<Result<Nvml>>) -> Result<Value> {
+/// What is found out once.
+#[derive(Default)]
+struct Known {
+    nvml: OnceCell<Result<Nvml>>,
+    integrated: OnceCell<Vec<String>>,
+}
+
+fn answer(question: Question, known: &Known) -> Result<Value> {
     let nvml = || {
-        let started = nvml.get_or_init(Nvml::start).as_ref();
+        let started = known.nvml.get_or_init(Nvml::start).as_ref();
         started.map_err(|error| anyhow!("{error:#}"))
     };
     Ok(match question {
@@ -66,8 +74,19 @@ fn answer(question: Question, nvml: &OnceCell<Result<Nvml>>) -> Result<Value> {
         Question::Visible => json!(survey::visible()?),
         Question::Installed => json!(Vec::from_iter(nvml()?.devices().filter_map(|it| it.uuid()))),
         Question::Free(cards) => {
-            let nvml = nvml()?;
-            let free = |uuid: &String| nvml.device(uuid).ok()?.free();
+            // Only the driver tells which cards are integrated, and it is slow to start.
+            let integrated = || {
+                known
+                    .integrated
+                    .get_or_init(|| survey::integrated().unwrap_or_default())
+            };
+            let nvml = match nvml() {
+                Err(error) if integrated().is_empty() => return Err(error),
+                started => started.ok(),
+            };
+            let by_nvml = |uuid: &String| nvml?.device(uuid).ok()?.free();
+            let by_kernel = |uuid| integrated().contains(uuid).then(MachineMemory::read)?;
+            let free = |uuid| by_nvml(uuid).or_else(|| Some(by_kernel(uuid)?.available));
             json!(Vec::from_iter(cards.iter().map(free)))
         }
         Question::Processes(card) => json!(nvml()?.device(&card)?.processes()?),

@@ -25,6 +25,7 @@ use serde_json::json;
 
 use super::Card;
 use super::questions::{Answer, Question, VARIABLE};
+use crate::preload::libraries::inherited_machine;
 use crate::process::spawn_thread;
 
 /// How long the child outlives the last question.
@@ -84,7 +85,8 @@ impl Reader {
         self.ask(Question::Installed)
     }
 
-    /// What each of these cards has free, where NVML says. That takes it microseconds.
+    /// What each of these cards has free, where NVML says or the card is an integrated one. That
+    /// takes microseconds.
     pub fn free(&self, uuids: Vec<String>) -> Pending<Vec<Option<u64>>> {
         self.ask(Question::Free(uuids))
     }
@@ -178,6 +180,8 @@ impl Session {
         socket.set_read_timeout(Some(DROP_CHECK))?;
         // Not by its path, since an upgrade may have replaced the file while a job ran.
         let mut command = Command::new("/proc/self/exe");
+        command.env_remove("LD_PRELOAD");
+        command.envs(inherited_machine().map(|it| ("LD_PRELOAD", it)));
         for (name, value) in variables {
             match value {
                 Some(value) => command.env(name, value),
@@ -187,7 +191,6 @@ impl Session {
         let child = command
             .arg0("card-reader")
             .env(VARIABLE, "1")
-            .env_remove("LD_PRELOAD")
             // Out of reach of the signals that are meant for a job.
             .process_group(0)
             .stdin(OwnedFd::from(its_end))

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use cudarc::driver::sys;
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
+use vramcap_core::os::host_memory::MachineMemory;
 use vramcap_core::units::Identity;
 
 use super::api::{call, code, text};
@@ -36,7 +37,9 @@ pub struct Card {
     pub index: u32,
     pub name: String,
     pub total: u64,
-    /// What other programs hold now, if NVML says.
+    /// Its memory is the machine's.
+    pub integrated: bool,
+    /// What other programs hold now, if NVML or the kernel says.
     pub others: Option<u64>,
     /// NVIDIA's own limit on this process's cgroup.
     pub cgroup_limit: Option<u64>,
@@ -49,6 +52,7 @@ impl Card {
             index: self.index,
             name: self.name.clone(),
             real_total: self.total,
+            is_integrated: self.integrated,
         }
     }
 }
@@ -96,6 +100,24 @@ pub fn visible() -> Result<Vec<String>> {
     (0..count).map(uuid).collect()
 }
 
+/// The same for those whose memory is the machine's.
+pub fn integrated() -> Result<Vec<String>> {
+    let ((cuda, _, count), nvml) = (start_driver()?, Nvml::start().ok());
+    let devices = (0..count).filter(|it| is_integrated(&cuda, *it));
+    let uuid = |device| Ok(identify(&cuda, nvml.as_ref(), device)?.0);
+    devices.map(uuid).collect()
+}
+
+fn is_integrated(cuda: &Cuda, device: i32) -> bool {
+    let (mut value, attribute) = (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    call!(
+        cuda,
+        sys::cuDeviceGetAttribute(&mut value, attribute, device)
+    )
+    .is_ok()
+        && value == 1
+}
+
 /// A device's UUID, spelled as the preloaded library spells it in a ledger, and the device in NVML.
 fn identify<'a>(
     cuda: &Cuda,
@@ -114,15 +136,18 @@ fn card(cuda: &Cuda, nvml: Option<&Nvml>, device: i32) -> Result<Card> {
     call!(cuda, sys::cuDeviceGetName(start, length, device))?;
     call!(cuda, sys::cuDeviceTotalMem_v2(&mut total, device))?;
     let ((uuid, in_nvml), total) = (identify(cuda, nvml, device)?, total as u64);
-    let in_nvml = in_nvml.as_ref();
+    let (in_nvml, integrated) = (in_nvml.as_ref(), is_integrated(cuda, device));
+    let free = match integrated {
+        true => MachineMemory::read().map(|it| it.available),
+        false => in_nvml.and_then(Device::free),
+    };
     Ok(Card {
         uuid,
         index: in_nvml.and_then(Device::index).unwrap_or(device as u32),
         name: text(&name),
         total,
-        others: in_nvml
-            .and_then(Device::free)
-            .map(|free| total.saturating_sub(free)),
+        integrated,
+        others: free.map(|free| total.saturating_sub(free)),
         cgroup_limit: in_nvml.and_then(cgroup_limit),
     })
 }

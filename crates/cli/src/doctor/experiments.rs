@@ -39,6 +39,7 @@ impl<'a> Experiments<'a> {
         let card_folder = tempfile::tempdir()?;
         let mut command = Command::new(env::current_exe()?);
         command.arg("doctor").env_remove("LD_PRELOAD");
+        command.envs(self.simulate.machine()?.map(|it| ("LD_PRELOAD", it)));
         command.envs(self.simulate.variables(card_folder.path())?);
         self.ask(command, probe)
     }

@@ -16,7 +16,7 @@ use vramcap_core::settings::Limits;
 use vramcap_core::settings::{
     Key, SYSTEM_FILE, Settings, SettingsError, UserBudget, default_state_dir,
 };
-use vramcap_core::units::{Human, Size};
+use vramcap_core::units::{GIB, Human, Size};
 use vramcap_report::OverheadMethod;
 use vramcap_report::{Refuser, Report};
 
@@ -196,9 +196,9 @@ impl Findings {
         let Some(first) = first.filter(|device| device.per_process_figure.is_some()) else {
             return Ok(());
         };
-        let most = spill_to_try(&first.card, settings);
+        let most = (!first.card.integrated).then(|| spill_to_try(&first.card, settings));
         self.try_routes(experiments)?;
-        self.try_spill(experiments, most)
+        most.map_or(Ok(()), |most| self.try_spill(experiments, most))
     }
 
     fn try_routes(&mut self, experiments: &Experiments) -> Result<()> {
@@ -253,7 +253,10 @@ impl Device {
         let limits = limits.filter(|limits| limits.is_capped());
         Self {
             // Windows can take memory at any time, even if it holds little now.
-            suggested_headroom: (wsl || others >= HEADROOM / 4).then_some(HEADROOM),
+            suggested_headroom: match card.integrated {
+                true => Some((card.total / 16).next_multiple_of(GIB)),
+                false => (wsl || others >= HEADROOM / 4).then_some(HEADROOM),
+            },
             limit: limits.map(|limits| limits.ceiling()),
             shown: limits.map(|limits| limits.total(others)),
             per_process_figure: None,

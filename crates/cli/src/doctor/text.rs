@@ -62,6 +62,11 @@ fn device(device: &Device) -> Vec<String> {
         card.uuid.clone(),
         format!("{others}{headroom}."),
     ];
+    if card.integrated {
+        lines.push(
+            "Its memory is the machine's: pinned memory is charged, and nothing spills.".into(),
+        );
+    }
     if let Some((limit, shown)) = device.limit.map(Human).zip(device.shown.map(Human)) {
         lines.push(format!(
             "With these settings a job is shown {shown}, and limited to {limit}."

@@ -22,8 +22,9 @@ const PHASE_LABEL_CHARS: usize = 18;
 const CHAR_WIDTH: f64 = 7.0;
 
 /// From the bottom up: what changes least goes lowest.
-const LAYERS: [Kind; 7] = [
+const LAYERS: [Kind; 8] = [
     Kind::Overhead,
+    Kind::Pinned,
     Kind::Plain,
     Kind::Managed,
     Kind::Array,

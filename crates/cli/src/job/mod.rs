@@ -48,6 +48,7 @@ pub struct Job {
     variables: Vec<(String, OsString)>,
     /// Those that put a process on the same card.
     card_variables: Vec<(String, OsString)>,
+    simulated_machine: Option<PathBuf>,
     inbox: Option<Inbox>,
     // After the ledgers: fields are dropped in order, and only a group that we have left can end.
     _leftovers: Leftovers,
@@ -105,6 +106,7 @@ impl Job {
             handover,
             variables,
             card_variables: simulate.variables(&card_folder)?,
+            simulated_machine: simulate.machine()?,
             inbox: None,
             _leftovers: Leftovers {
                 state_dir: settings.state_dir.clone(),
@@ -130,7 +132,9 @@ impl Job {
     /// A reader of the cards that the job runs on, simulated or not.
     pub fn reader(&self) -> Reader {
         let variables = self.card_variables.iter().cloned();
-        Reader::new(variables.map(|(name, value)| (name, Some(value))))
+        let preload = self.simulated_machine.clone().map(Into::into);
+        let variables = variables.map(|(name, value)| (name, Some(value)));
+        Reader::new(variables.chain([("LD_PRELOAD".into(), preload)]))
     }
 
     /// The one that gates and verdicts go by.

@@ -56,9 +56,22 @@ impl Simulate {
     /// What a process tree must preload; nothing without `--simulate`.
     pub fn runtime(&self) -> Result<Vec<PathBuf>> {
         match self.simulate {
-            Some(_) => libraries::simulated_runtime(),
+            Some(_) => Ok([
+                libraries::simulated_runtime()?,
+                Vec::from_iter(self.machine()?),
+            ]
+            .concat()),
             None => Ok(Vec::new()),
         }
+    }
+
+    /// What even a process that reads the real figures must preload, on an integrated card.
+    pub fn machine(&self) -> Result<Option<PathBuf>> {
+        let Some(Cards(cards)) = &self.simulate else {
+            return Ok(libraries::inherited_machine());
+        };
+        let is_integrated = cards.iter().any(|it| it.integrated);
+        is_integrated.then(libraries::simulated_machine).transpose()
     }
 
     /// The variables that put a process tree on the card; none without `--simulate`.

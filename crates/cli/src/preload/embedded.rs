@@ -14,6 +14,8 @@ pub struct Embedded {
     pub driver: &'static [u8],
     pub nvml: &'static [u8],
     pub wsl_loader: &'static [u8],
+    /// What simulates `/proc/meminfo`.
+    pub machine: &'static [u8],
     pub runtime: &'static [u8],
     /// The simulated runtime's fronts, the newest first, for a lookup that names no version.
     pub fronts: &'static [File],

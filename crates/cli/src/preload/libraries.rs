@@ -22,6 +22,8 @@ const NVIDIAS: [&str; 3] = ["libcuda.so", "libcudart", "libnvidia-ml.so"];
 /// How the files of the simulated runtime's fronts begin. A name like NVIDIA's would make PyTorch
 /// load the real libraries by path, and the shims prefer a copy that a wheel has renamed.
 const FRONT_PREFIX: &str = "vramcap-sim-";
+/// It begins like those, so that a nested run keeps or replaces it with them.
+const MACHINE_NAME: &str = "vramcap-sim-machine.so";
 
 pub const HOOK_FOLDER: &str = "vramcap-python-hook";
 
@@ -80,6 +82,19 @@ pub fn simulated_runtime() -> Result<Vec<PathBuf>> {
         };
         embedded().fronts.iter().map(install).collect()
     })
+}
+
+/// The preload that makes `/proc/meminfo` agree with a simulated integrated card.
+pub fn simulated_machine() -> Result<PathBuf> {
+    in_first_usable_folder(Wish::Reachable, |folder| {
+        let path = folder.join(MACHINE_NAME);
+        write_unless_there(&path, embedded().machine).map(|()| path)
+    })
+}
+
+/// The same, if this process runs under it.
+pub fn inherited_machine() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("LD_PRELOAD")?).find(|it| it.ends_with(MACHINE_NAME))
 }
 
 /// A folder for `PYTHONPATH` that holds the Python hook.

@@ -22,6 +22,7 @@ record! {
         limits_begun: Word,
         /// When, the ceiling, and the total.
         limits: [[Word; 3]; 32],
+        page_cache: Maybe,
     }
 }
 
@@ -113,6 +114,15 @@ impl<'a> LimitHistory<'a> {
 
     pub fn reserve(self) -> u64 {
         self.stored().reserve.get()
+    }
+
+    /// On an integrated card, what the page cache held of the available memory at the latest refusal.
+    pub fn page_cache(self) -> Option<u64> {
+        self.stored().page_cache.get()
+    }
+
+    pub fn note_page_cache(self, bytes: u64) {
+        self.stored().page_cache.set(Some(bytes));
     }
 
     /// A member has asked how much is free.

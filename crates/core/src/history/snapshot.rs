@@ -15,6 +15,9 @@ pub struct Snapshot {
     pub index: u32,
     pub name: String,
     pub real_total: u64,
+    /// Whether that is the machine's own memory.
+    #[serde(default)]
+    pub integrated: bool,
     /// False when vramcap only watches; `limit` is then the whole card.
     pub capped: bool,
     /// The ceiling that is enforced.
@@ -50,6 +53,7 @@ impl Snapshot {
             index: identity.index,
             name: identity.name,
             real_total: identity.real_total,
+            integrated: identity.is_integrated,
             capped: limits.is_capped(),
             limit: limits.ceiling(),
             total: shown.total(&limits),
@@ -74,6 +78,7 @@ impl Snapshot {
             index: self.index,
             name: self.name.clone(),
             real_total: self.real_total,
+            is_integrated: self.integrated,
         }
     }
 

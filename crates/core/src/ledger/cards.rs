@@ -29,6 +29,7 @@ record! {
         context_cost: Maybe,
         /// Until when it is one member's turn to make a context.
         turn_until_us: Word,
+        is_integrated: Word,
     }
 }
 
@@ -48,6 +49,7 @@ impl<'a> Cards<'a> {
             stored.index.set(card.index.into());
             stored.uuid.set(&card.uuid);
             stored.name.set(&card.name);
+            stored.is_integrated.set(card.is_integrated.into());
             stored.real_total.set(card.real_total);
         }
         Ok(self.entry(index))
@@ -96,6 +98,7 @@ impl<'a> CardEntry<'a> {
             index: stored.index.get() as u32,
             name: stored.name.get(),
             real_total: stored.real_total.get(),
+            is_integrated: stored.is_integrated.get() != 0,
         }
     }
 

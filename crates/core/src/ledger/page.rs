@@ -78,6 +78,7 @@ pub struct CardRow {
     pub read_us: u64,
     pub outside: u64,
     pub refusals: u64,
+    is_integrated: u64,
 }
 
 impl CardRow {
@@ -94,6 +95,7 @@ impl CardRow {
             read_us: stored.read_us.get(),
             outside: outside.unwrap_or(0),
             refusals: stored.refusals.get(),
+            is_integrated: identity.is_integrated.into(),
         }
     }
 
@@ -103,6 +105,7 @@ impl CardRow {
             index: self.index as u32,
             name: String::new(),
             real_total: self.real_total,
+            is_integrated: self.is_integrated != 0,
         }
     }
 }

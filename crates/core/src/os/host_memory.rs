@@ -34,6 +34,27 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
+/// The machine's memory by the kernel's own figures, which is all that an integrated card has. No
+/// cgroup counts what such a card takes.
+#[derive(Clone, Copy)]
+pub struct MachineMemory {
+    pub available: u64,
+    /// The part of that which the kernel must first take back, as it holds files.
+    pub page_cache: u64,
+}
+
+impl MachineMemory {
+    pub fn read() -> Option<Self> {
+        let text = read_to_string("/proc/meminfo").ok()?;
+        let bytes = |name| field_in(&text, name).map(|kib| kib.saturating_mul(KIB));
+        let available = bytes("MemAvailable:")?;
+        Some(Self {
+            available,
+            page_cache: bytes("MemFree:").map_or(0, |free| available.saturating_sub(free)),
+        })
+    }
+}
+
 /// The least of `MemAvailable` and the room in every enclosing cgroup, less a margin.
 pub fn available() -> u64 {
     available_under(Path::new("/"))
@@ -82,7 +103,11 @@ impl Hierarchy {
 }
 
 fn field(file: &Path, name: &str) -> Option<u64> {
-    read_to_string(file).ok()?.lines().find_map(|line| {
+    field_in(&read_to_string(file).ok()?, name)
+}
+
+fn field_in(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         (words.next()? == name).then(|| words.next()?.parse().ok())?
     })

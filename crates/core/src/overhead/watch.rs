@@ -17,7 +17,7 @@ pub struct Books {
     pub blocks: u64,
     /// With what the last survey found for idle members.
     pub overhead: u64,
-    /// It may or may not lie on the card.
+    /// With pinned memory. It may or may not lie on the card.
     pub managed: u64,
     /// Claimed by calls in flight, so it may be on the card already.
     pub in_flight: u64,

@@ -21,10 +21,14 @@ macro_rules! limits {
 
         impl Budget {
             pub fn limits(&self, card: &Identity) -> Limits {
-                Limits {
+                let mut limits = Limits {
                     real_total: card.real_total,
                     $($size: self.bytes(Key::$key, card).unwrap_or($unset),)*
+                };
+                if card.is_integrated {
+                    limits.spill = 0;
                 }
+                limits
             }
         }
 

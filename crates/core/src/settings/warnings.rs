@@ -65,6 +65,15 @@ pub fn on_card(budgets: &[Budget], limits: &Limits, card: &Identity) -> Vec<Stri
             ));
         }
     }
+    if card.is_integrated
+        && budgets
+            .iter()
+            .any(|it| it.bytes(Key::Spill, card) > Some(0))
+    {
+        warnings.push(format!(
+            "spill has no effect on device {index}, whose memory is the machine's own"
+        ));
+    }
     let (limit, headroom) = (Human(limits.limit), Human(limits.headroom));
     warnings.push(match limits.limit {
         _ if limits.headroom >= card.real_total => {

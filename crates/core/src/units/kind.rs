@@ -13,10 +13,12 @@ pub enum Kind {
     Pool,
     Graph,
     Overhead,
+    /// Host memory, on a card that shares the machine's.
+    Pinned,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 7] = [
+    pub const ALL: [Kind; 8] = [
         Kind::Plain,
         Kind::Managed,
         Kind::Array,
@@ -24,11 +26,12 @@ impl Kind {
         Kind::Pool,
         Kind::Graph,
         Kind::Overhead,
+        Kind::Pinned,
     ];
 
     pub fn name(self) -> &'static str {
         [
-            "plain", "managed", "array", "vmm", "pool", "graph", "overhead",
+            "plain", "managed", "array", "vmm", "pool", "graph", "overhead", "pinned",
         ][self as usize]
     }
 }
@@ -57,13 +60,16 @@ impl ByKind {
         self.0.iter().copied().fold(0, u64::saturating_add)
     }
 
-    /// What is sure to lie on the card, apart from overhead. Managed memory takes nothing until it
-    /// is touched, and NVML leaves it out of a process's figure.
+    /// What is sure to lie on the card, apart from overhead.
     pub fn blocks(&self) -> u64 {
-        let uncertain = self
-            .of(Kind::Overhead)
-            .saturating_add(self.of(Kind::Managed));
-        self.sum().saturating_sub(uncertain)
+        let others = self.of(Kind::Overhead).saturating_add(self.uncertain());
+        self.sum().saturating_sub(others)
+    }
+
+    /// What the card's figure may not show, and NVML leaves out of a process's. Managed memory takes
+    /// nothing until it is touched, and memory that is pinned may have been the program's before.
+    pub fn uncertain(&self) -> u64 {
+        self.of(Kind::Managed).saturating_add(self.of(Kind::Pinned))
     }
 
     /// The kinds that hold anything, by name.

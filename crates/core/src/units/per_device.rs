@@ -14,6 +14,8 @@ pub struct Identity {
     pub name: String,
     /// CUDA's total, in bytes.
     pub real_total: u64,
+    /// Its memory is the machine's.
+    pub is_integrated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

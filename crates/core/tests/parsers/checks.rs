@@ -27,6 +27,7 @@ pub fn card(index: u32) -> Identity {
         index,
         name: "Test card".into(),
         real_total: 12 * GIB,
+        is_integrated: false,
     }
 }
 

@@ -66,6 +66,14 @@ pub struct Holder {
     pub bytes: u64,
 }
 
+/// The figures of `/proc/meminfo`, in bytes.
+pub struct MachineMemory {
+    pub total: u64,
+    pub available: u64,
+    /// What is available, less the page cache. That gives way to whoever asks.
+    pub free: u64,
+}
+
 /// A view of the cards, which holds none of their memory.
 pub struct Cards {
     pub settings: Settings,
@@ -197,11 +205,37 @@ impl Cards {
         self.settings.cards[card].cuda_total.saturating_sub(taken)
     }
 
-    /// What the desktop leaves of a card.
+    /// What the desktop leaves of a card, and on an integrated one pinned memory too.
     pub fn capacity(&self, card: usize) -> u64 {
-        self.settings.cards[card]
-            .cuda_total
-            .saturating_sub(self.desktop(card))
+        let model = &self.settings.cards[card];
+        let pinned = if model.integrated {
+            self.used(Account::Host)
+        } else {
+            0
+        };
+        let taken = self.desktop(card).saturating_add(pinned);
+        model.cuda_total.saturating_sub(taken)
+    }
+
+    /// The machine's memory, if the card shares it.
+    pub fn machine_memory(&self) -> Option<MachineMemory> {
+        let model = self.settings.cards.first().filter(|it| it.integrated)?;
+        let available = self
+            .capacity(0)
+            .saturating_sub(self.used(Account::Device(0)));
+        Some(MachineMemory {
+            total: model.cuda_total,
+            available,
+            free: available.saturating_sub(self.settings.cache),
+        })
+    }
+
+    /// The most that can be pinned, over all processes.
+    pub fn most_pinned(&self) -> u64 {
+        let room = |it: MachineMemory| it.available + self.used(Account::Host);
+        self.settings
+            .pinned
+            .min(self.machine_memory().map_or(u64::MAX, room))
     }
 
     /// The living processes that have a context on a card.

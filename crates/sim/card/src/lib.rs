@@ -16,7 +16,7 @@ mod state;
 mod times;
 
 pub use calls::log_call;
-pub use cards::{Account, Cards, Holder, Member, pid_namespace};
+pub use cards::{Account, Cards, Holder, MachineMemory, Member, pid_namespace};
 pub use identity::{bus_id, is_of_another_machine};
 pub use messages::{complain, say_not_simulated};
 pub use models::{MODELS, Model};

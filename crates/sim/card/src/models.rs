@@ -22,10 +22,12 @@ pub struct Model {
     /// The code that loads at a context's first kernel.
     pub first_launch: u64,
     pub wsl: bool,
+    /// Its memory is the machine's, and `desktop` is what the system holds of that.
+    pub integrated: bool,
     pub desktop: u64,
 }
 
-/// Every named card.
+/// Every named card that has memory of its own.
 pub const MODELS: [Model; 14] = [
     Model {
         key: "h100",
@@ -36,6 +38,7 @@ pub const MODELS: [Model; 14] = [
         context: 520 * MIB,            // assumed
         first_launch: 96 * MIB,        // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -47,6 +50,7 @@ pub const MODELS: [Model; 14] = [
         context: 520 * MIB,         // assumed
         first_launch: 96 * MIB,     // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -58,6 +62,7 @@ pub const MODELS: [Model; 14] = [
         context: 414 * MIB,            // assumed
         first_launch: 80 * MIB,        // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -69,6 +74,7 @@ pub const MODELS: [Model; 14] = [
         context: 200 * MIB, // assumed
         first_launch: 48 * MIB, // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -80,6 +86,7 @@ pub const MODELS: [Model; 14] = [
         context: 384 * MIB,              // assumed
         first_launch: 64 * MIB,          // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -91,6 +98,7 @@ pub const MODELS: [Model; 14] = [
         context: 200 * MIB,              // assumed
         first_launch: 48 * MIB,          // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -102,6 +110,7 @@ pub const MODELS: [Model; 14] = [
         context: 520 * MIB,          // assumed
         first_launch: 96 * MIB,      // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -113,6 +122,7 @@ pub const MODELS: [Model; 14] = [
         context: 414 * MIB,            // assumed
         first_launch: 80 * MIB,        // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -124,6 +134,7 @@ pub const MODELS: [Model; 14] = [
         context: 414 * MIB,         // assumed
         first_launch: 80 * MIB,     // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -135,6 +146,7 @@ pub const MODELS: [Model; 14] = [
         context: 256 * MIB,         // assumed
         first_launch: 48 * MIB,     // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -146,6 +158,7 @@ pub const MODELS: [Model; 14] = [
         context: 100 * MIB,         // assumed
         first_launch: 48 * MIB,     // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -157,6 +170,7 @@ pub const MODELS: [Model; 14] = [
         context: 500 * MIB,              // assumed
         first_launch: 96 * MIB,          // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -168,6 +182,7 @@ pub const MODELS: [Model; 14] = [
         context: 256 * MIB,              // assumed
         first_launch: 48 * MIB,          // assumed
         wsl: false,
+        integrated: false,
         desktop: 0,
     },
     Model {
@@ -179,16 +194,33 @@ pub const MODELS: [Model; 14] = [
         context: 300 * MIB,              // assumed
         first_launch: 64 * MIB,          // assumed
         wsl: true,
+        integrated: false,
         desktop: 1_024 * MIB, // assumed
     },
 ];
 
+/// Apart from those, since a forecast leaves out the host memory that it would have to hold too.
+const SPARK: Model = Model {
+    key: "spark",
+    name: "NVIDIA GB10",           // Syllo/nvtop#449
+    compute_capability: (12, 1),   // developer.nvidia.com/cuda-gpus
+    cuda_total: 127_600_748 << 10, // assumed to be its `MemTotal`
+    nvml_total: 127_600_748 << 10, // NVML does not tell
+    context: 300 * MIB,            // assumed
+    first_launch: 64 * MIB,        // assumed
+    wsl: false,
+    integrated: true,
+    desktop: 4_096 * MIB, // assumed
+};
+
 impl Model {
     /// The card with this key, in upper or lower case.
     pub fn named(key: &str) -> Option<Self> {
-        MODELS
-            .into_iter()
-            .find(|model| model.key.eq_ignore_ascii_case(key))
+        Self::all().find(|model| model.key.eq_ignore_ascii_case(key))
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
+        MODELS.into_iter().chain([SPARK])
     }
 
     /// A card that is given only by its size. Its contexts and code cost nothing.
@@ -202,13 +234,14 @@ impl Model {
             context: 0,
             first_launch: 0,
             wsl: false,
+            integrated: false,
             desktop: 0,
         }
     }
 
     /// Every key, for a message.
     pub fn keys() -> String {
-        MODELS.map(|model| model.key).join(", ")
+        Vec::from_iter(Self::all().map(|model| model.key)).join(", ")
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Settings {
     pub host_vmm: HostSupport,
     pub host_pools: HostSupport,
     pub pinned: u64,
+    /// How much of an integrated card's available memory the page cache fills, at most.
+    pub cache: u64,
     pub wsl: bool,
     pub blind: bool,
     /// How much of the desktop's memory NVML does not see.
@@ -135,6 +137,7 @@ impl Settings {
                     }
                 },
             )?,
+            cache: read("CACHE", 64 << 30, A_SIZE, size)?,
             wsl,
             blind: read("BLIND", false, "0 or 1", switch)?,
             nvml_misses: read("NVML_MISSES", 0, A_SIZE, size)?,
@@ -151,7 +154,14 @@ impl Settings {
     }
 
     /// Whether these cards get WSL's driver: the variable decides, and otherwise their models do.
+    /// An error says why no one machine has them all.
     pub fn is_wsl(cards: &[Model]) -> Result<bool, String> {
+        if let Some(card) = cards.iter().find(|it| it.integrated && cards.len() > 1) {
+            return Err(format!(
+                "{} is a whole machine, and has no other card",
+                card.key
+            ));
+        }
         read("WSL", None, "0 or 1", |text| switch(text).map(Some))?
             .map_or_else(|| are_in_wsl(cards), Ok)
     }

@@ -47,6 +47,9 @@ pub fn total(d: &mut Driver, total: Out<u64>, device: Ordinal) -> Result {
 pub fn free_and_total(d: &Driver) -> Result<(u64, u64)> {
     let card = d.contexts[d.current()?].card;
     let total = d.settings.cards[card].cuda_total;
+    if let Some(machine) = d.cards.machine_memory() {
+        return Ok((machine.free, total));
+    }
     let seen = if d.settings.blind {
         total
     } else {
@@ -93,6 +96,7 @@ pub fn attribute(d: &mut Driver, value: Out<i32>, attribute: u32, device: Ordina
         13 | 36 => 2_000_000, // clocks, in kHz
         14 | 51 => 512,     // texture alignments
         16 => MULTIPROCESSORS,
+        18 => settings.cards[card].integrated.into(),
         33 => card as i32 + 1, // PCI bus
         37 => 192,             // memory bus width
         38 => 32 << 20,        // L2 cache

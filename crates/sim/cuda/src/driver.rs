@@ -184,7 +184,7 @@ impl Driver {
     /// The most that an account may hold. WSL oversubscribes ordinary memory, Linux managed memory.
     pub fn limit(&self, account: Account) -> u64 {
         match (account, self.settings.wsl) {
-            (Account::Host, _) => self.settings.pinned,
+            (Account::Host, _) => self.cards.most_pinned(),
             (Account::Device(_), true) | (Account::Managed(_), false) => OVERSUBSCRIBED,
             (Account::Device(card) | Account::Managed(card), _) => self.cards.capacity(card),
         }

@@ -158,7 +158,7 @@ pub fn create(
     // Not even WSL oversubscribes these.
     let limit = account
         .card()
-        .map_or(d.settings.pinned, |card| d.cards.capacity(card));
+        .map_or(d.cards.most_pinned(), |card| d.cards.capacity(card));
     let start = d.take_backed(account, size, limit, |d| &mut d.physical_arena)?;
     handle.set(d.add_physical(props, account, Region { start, size }, Home::Arena))
 }

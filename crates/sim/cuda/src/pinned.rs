@@ -30,7 +30,7 @@ pub fn alloc_with_flags(d: &mut Driver, address: Out<Address>, size: u64, flags:
     }
     d.forbid_during_capture()?;
     let rounded = round_up(size, host_page())?;
-    let start = d.take_backed(Account::Host, rounded, d.settings.pinned, |d| {
+    let start = d.take_backed(Account::Host, rounded, d.cards.most_pinned(), |d| {
         &mut d.fine_arena
     })?;
     d.add_block(start, size, Account::Host, context, Kind::Pinned { flags });

@@ -157,8 +157,17 @@ pub fn pci(device: Handle, out: Out<PciInfo>) -> Result {
     Ok(long_id.set_text(&format!("0000{}", bus_id(card)), 32)?)
 }
 
-pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {
+/// NVML has no figures for an integrated card.
+fn card_with_memory(device: Handle) -> Result<(&'static Cards, usize)> {
     let (cards, card) = card_of(device)?;
+    match cards.settings.cards[card].integrated {
+        true => Err(Error::NotSupported),
+        false => Ok((cards, card)),
+    }
+}
+
+pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {
+    let (cards, card) = card_with_memory(device)?;
     let (total, free) = (
         cards.settings.cards[card].nvml_total,
         cards.free_by_nvml(card),
@@ -171,7 +180,7 @@ pub fn memory_v1(device: Handle, memory: Out<MemoryV1>) -> Result {
 }
 
 pub fn memory_v2(device: Handle, memory: Out<MemoryV2>) -> Result {
-    let (cards, card) = card_of(device)?;
+    let (cards, card) = card_with_memory(device)?;
     let version = memory.cast::<u32>().get()?;
     if version != 2 << 24 | size_of::<MemoryV2>() as u32 {
         return Err(Error::VersionMismatch);

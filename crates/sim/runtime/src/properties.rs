@@ -38,6 +38,7 @@ const FIELDS: &[(u32, [usize; 2])] = &[
     (51, [376, 376]),  // texturePitchAlignment
     (15, [384, GONE]), // deviceOverlap
     (16, [388, 384]),  // multiProcessorCount
+    (18, [396, 388]),  // integrated
     (19, [400, 392]),  // canMapHostMemory
     (31, [576, 560]),  // concurrentKernels
     (33, [584, 568]),  // pciBusID
