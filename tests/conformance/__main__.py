@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import card, checks, costs, experiments, forecasts, record
+from . import card, checks, costs, experiments, forecasts, record, unified
 from .case import Case, Failed, Json, expect
 from .checks.judge import NEEDED_FREE
 from .cuda import MIB
@@ -18,7 +18,7 @@ from .machine import Machine, clean_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 SUITE_SECONDS = 450
-CASES = costs.CASES + experiments.CASES + checks.CASES + forecasts.CASES
+CASES = costs.CASES + experiments.CASES + checks.CASES + unified.CASES + forecasts.CASES
 
 
 def parse_options() -> argparse.Namespace:
@@ -76,7 +76,8 @@ def choose(cases: list[Case], names: list[str]) -> list[Case]:
 
 def run_case(case: Case, machine: Machine) -> Json:
     start = time.monotonic()
-    entry = case.run(machine)
+    reason = unified.reason_to_skip(case.name, machine.card)
+    entry = {"status": "skipped", "note": reason} if reason else case.run(machine)
     note = f"  ({entry['note']})" if "note" in entry else ""
     say(f"{entry['status']:9}{time.monotonic() - start:5.1f} s  {case.name}{note}")
     return entry

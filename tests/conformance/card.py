@@ -11,6 +11,7 @@ from .machine import Machine
 from .nvml import Nvml, NvmlError
 
 CAPABILITY = 75, 76
+INTEGRATED = 18
 USUAL = "rtx3060"
 # Not zero, so that the checks meet overhead as they will on a GPU. A named card has the others.
 EVERY_CARD = {"MODULE": "2MiB"}
@@ -51,6 +52,8 @@ def describe() -> Json:
     return {
         "name": name.value.decode(),
         "compute_capability": [cuda.get("cuDeviceGetAttribute", it, 0) for it in CAPABILITY],
+        "integrated": cuda.get("cuDeviceGetAttribute", INTEGRATED, 0) == 1,
+        "processor": os.uname().machine,
         "simulated": simulated,
         "uuid": cuda.uuid(),
         "driver": nvml.driver_version(),

@@ -6,11 +6,14 @@ from typing import Any
 
 LIBRARY = "libnvidia-ml.so.1"
 MOST_PROCESSES = 1024
+NOT_SUPPORTED = 3
 UNAVAILABLE = (1 << 64) - 1
 
 
 class NvmlError(Exception):
-    pass
+    def __init__(self, function: str, code: int) -> None:
+        super().__init__(f"{function} gave {code}")
+        self.code = code
 
 
 class Nvml:
@@ -24,7 +27,7 @@ class Nvml:
 
     def call(self, function: str, *arguments: Any) -> None:
         if code := getattr(self.library, function)(*arguments):
-            raise NvmlError(f"{function} gave {code}")
+            raise NvmlError(function, code)
 
     def driver_version(self) -> str:
         text = ctypes.create_string_buffer(96)
@@ -49,7 +52,13 @@ class Nvml:
         return {"total": total, "reserved": reserved, "free": free, "used": used}
 
     def used(self) -> int:
-        return self.memory()["used"]
+        """An integrated card has no figure of its own, but its processes have."""
+        try:
+            return self.memory()["used"]
+        except NvmlError as error:
+            if error.code != NOT_SUPPORTED:
+                raise
+            return sum(self.processes().values())
 
     def processes(self) -> dict[int, int]:
         """Bytes by pid, for the processes that have a figure."""

@@ -51,7 +51,7 @@ def test_the_whole_suite_passes_on_the_simulated_card(bench):
     assert list(statuses(bench)) == gpu_check(bench, "--list").stdout.split()
     for name, status in statuses(bench).items():
         needs_more = name.startswith(
-            ("framework", "runtime", "cost/pytorch", "tensorrt", "forecast", "published")
+            ("framework", "runtime", "cost/pytorch", "tensorrt", "forecast", "published", "unified")
         )
         assert (status == "skipped") == needs_more, name
     calls = written(bench)["results"]["cost/driver-calls"]["figures"]
@@ -81,6 +81,21 @@ def enforcing_nothing(bench):
         f'case "$*" in *--simulate*|--version|doctor*) exec "{VRAMCAP}" "$@";; esac\n'
         'while [ "$1" != -- ]; do shift; done; shift; exec "$@"',
     )
+
+
+def test_on_an_integrated_card_only_what_cannot_fill_the_machine_runs(bench):
+    run = gpu_check(bench, "--simulate", "spark")
+    assert run.returncode == 0, run.stdout + run.stderr
+    ran = {name for name, status in statuses(bench).items() if status == "passed"}
+    assert set(gpu_check(bench, "--list", "unified").stdout.split()) < ran
+    assert {"route/doctor", "limit/pooled"} < ran
+    assert statuses(bench)["driver/running-out"] == statuses(bench)["spill/slowdown"] == "skipped"
+
+
+def test_the_checks_of_an_integrated_card_fail_when_nothing_is_enforced(bench):
+    cases = "unified/limit-pinned", "unified/headroom"
+    gpu_check(bench, "--simulate", "spark", *cases, vramcap=enforcing_nothing(bench))
+    assert statuses(bench) == dict.fromkeys(cases, "failed")
 
 
 def test_every_check_fails_when_nothing_is_enforced(bench):
