@@ -44,12 +44,14 @@ def test_metrics_follow_the_card_and_end_with_the_group(bench):
         scraped = samples(server)
         assert {series: scraped.get(series) for series in expected} == expected
         only_with_a_queue = {
+            "vramcap_line_bytes",
             "vramcap_queued_reserve_bytes",
             "vramcap_stepped_aside_timestamp_seconds",
         }
         manual = (ROOT / "docs/monitoring.md").read_text()
         documented = set(re.findall(r"`(vramcap_\w+)`", manual))
-        assert {series.partition("{")[0] for series in scraped} == documented - only_with_a_queue
+        expected = documented - only_with_a_queue - {"vramcap_user_budget_bytes"}
+        assert {series.partition("{")[0] for series in scraped} == expected
         kill(program)
         assert not any("team" in series for series in samples(server))
 

@@ -84,7 +84,7 @@ def test_top_shows_a_waiter_until_its_turn(bench):
     flags = "--reserve", "4GiB", "--queue", "--label", "second"
     waiter = bench.start(VRAMCAP, "run", *flags, "--")
     with top(bench) as terminal:
-        terminal.showing(r"second \(pid \d+\) waits for 4 GiB, number 1 in the queue")
+        terminal.showing(r"second \(pid \d+\) waits for 4 GiB, number 1 of its user's jobs")
         kill(holder)
         waiter.use().alloc(4 * GIB)
         assert "waits" not in terminal.showing("4 GiB of 12 GiB in use")
