@@ -563,3 +563,16 @@ def test_a_kernel_has_attributes_and_rejects_impossible_ones(bench):
     wishes = [(dynamic_shared, 227 << 10), (dynamic_shared, 228 << 10), (threads, 1)]
     assert [program.code("cuFuncSetAttribute", kernel, *wish) for wish in wishes] == [0, 1, 1]
     assert [program.code("cuFuncSetCacheConfig", kernel, config) for config in (1, 4)] == [0, 1]
+
+
+@pytest.mark.parametrize(("card", "code"), [("h100", 0), ("b200", 0), ("a100", 801)])
+def test_a_tensor_is_described_on_the_cards_that_take_descriptors(bench, card, code):
+    program = bench.configure(sim_cards=card).start().use()
+    tensor, size, step = program.alloc(1024), (256).to_bytes(8, "little"), (1).to_bytes(4, "little")
+
+    def encode(rank):
+        shape = size, bytes(8), size[:4], step
+        return program.code("cuTensorMapEncodeTiled", bytes(128), 0, rank, tensor, *shape, *[0] * 4)
+
+    assert (encode(1), encode(6)) == (code, code or 1)
+    assert "not simulated" not in program.stderr()

@@ -347,6 +347,10 @@ macro_rules! with_exports {
         [cuFuncSetAttribute 9000]
             (function: Handle, attribute: u32, value: i32) => function::set_attribute;
         [cuFuncSetCacheConfig 3000] (function: Handle, config: u32) => function::set_cache_config;
+        [cuTensorMapEncodeTiled 12000]
+            (map: Out<[u64; 16]>, data_type: u32, rank: u32, tensor: Address, sizes: In<u64>,
+             strides: In<u64>, box_sizes: In<u32>, steps: In<u32>, interleave: u32, swizzle: u32,
+             promotion: u32, fill: u32) => tensor_map::encode_tiled;
         [cuLaunchKernel 4000, cuLaunchKernel_ptsz 7000]
             (function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
              block_z: u32, shared: u32, stream: Handle, params: Address, extra: Address)
@@ -406,8 +410,7 @@ macro_rules! with_exports {
         cuGraphicsUnregisterResource 3000, cuTexObjectCreate 5000, cuTexObjectDestroy 5000,
         cuSurfObjectCreate 5000, cuSurfObjectDestroy 5000, cuLaunchHostFunc 10000,
         cuLaunchHostFunc_ptsz 10000, cuModuleGetGlobal 2000, cuModuleGetGlobal_v2 3020,
-        cuLibraryGetGlobal 12000, cuLibraryGetManaged 12000, cuOccupancyMaxActiveClusters 11070,
-        cuTensorMapEncodeTiled 12000
+        cuLibraryGetGlobal 12000, cuLibraryGetManaged 12000, cuOccupancyMaxActiveClusters 11070
     }
     control {
         vramcapSimRead (card: i32, figure: Text) -> u64 => control::read;

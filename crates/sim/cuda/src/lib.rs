@@ -37,4 +37,5 @@ mod primary;
 mod region;
 mod shared_file;
 mod stream;
+mod tensor_map;
 mod thread;
