@@ -9,7 +9,8 @@ from __future__ import annotations
 import sys
 import time
 
-from vramcap_lines import users_line
+from vramcap_hook import note
+from vramcap_sites import Sites
 from vramcap_tally import Tally
 
 TYPE_CHECKING = False
@@ -18,10 +19,15 @@ if TYPE_CHECKING:
     from types import FrameType
 
     from vramcap_lines import Line
+    from vramcap_sites import Site
 
 # As in src/trace/mod.rs and src/trace_api.rs.
 _HEAD, _MOST_FRAMES = 6, 128
-_TOOK, _GAVE_BACK, _REFUSED, _LOST_ALL = 1, 2, 3, 4
+_TOOK, _GAVE_BACK, _REFUSED, _LOST_ALL, _MISSED = 1, 2, 3, 4, 5
+_FELL_BEHIND = (
+    "--trace fell behind a thread that kept the GIL, and missed some of its blocks. Its lines may "
+    "have held more than is shown."
+)
 
 
 def stack(frame: FrameType | None) -> Iterator[Line]:
@@ -35,10 +41,12 @@ class Driver:
         import ctypes
 
         self.tallies: dict[int, Tally] = {}
-        # The card, the line and the size of each live block, by its address.
-        self._blocks: dict[int, tuple[int, Line, int]] = {}
+        # The card, the site and the size of each live block, by its address.
+        self._blocks: dict[int, tuple[int, Site, int]] = {}
+        self._sites = Sites()
         self._ctypes = ctypes
         self._library = ctypes.CDLL(None)
+        self._keeping_the_gil = ctypes.PyDLL(None)
         self._release = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_DecRef", ctypes.pythonapi))
         self._event = (ctypes.c_uint64 * (_HEAD + 2 * _MOST_FRAMES))()
 
@@ -52,7 +60,10 @@ class Driver:
 
     def wait(self, milliseconds: int) -> bool:
         """Lets the last event's thread go on, and says whether another event has come."""
-        return bool(self._library.vramcap_trace_next(self._event, milliseconds))
+        # Beside a busy thread, giving the GIL up would cost milliseconds for each queued event.
+        if self._keeping_the_gil.vramcap_trace_next(self._event, 0):
+            return True
+        return bool(milliseconds and self._library.vramcap_trace_next(self._event, milliseconds))
 
     def record(self, caller: FrameType | None = None) -> bool:
         """Enters the event, and says whether it was a refusal.
@@ -60,6 +71,9 @@ class Driver:
         `caller` stands in for the stack of a thread that did not wait.
         """
         kind, device, address, size, thread, depth = self._event[:_HEAD]
+        if kind == _MISSED:
+            note(_FELL_BEHIND)
+            return False
         if kind == _GAVE_BACK:
             self._give_back(address, address + size)
             return False
@@ -69,13 +83,14 @@ class Driver:
                 self._give_back(start, start)
             return False
         frame = sys._current_frames().get(thread) if thread else caller
-        line = users_line(self._take_stack(depth) or stack(frame))
+        site = self._sites.of(self._take_stack(depth) or stack(frame))
         if kind == _REFUSED:
-            tally.fail(time.time(), line, size)
+            tally.fail(time.time(), site, size)
             return True
         self._give_back(address, address)
-        self._blocks[address] = device, line, size
-        tally.add(time.time(), line, size)
+        self._blocks[address] = device, site, size
+        tally.add(time.time(), site, size)
+        tally.loops.add(time.time(), site, address, size)
         return False
 
     def _take_stack(self, depth: int) -> list[Line]:
@@ -89,8 +104,9 @@ class Driver:
     def _give_back(self, address: int, end: int) -> None:
         """One call may unmap many blocks that lie end to end."""
         while address in self._blocks:
-            device, line, size = self._blocks.pop(address)
-            self.tallies[device].remove(line, size)
+            device, site, size = self._blocks.pop(address)
+            self.tallies[device].remove(site, size)
+            self.tallies[device].loops.remove(address)
             address += size
             if address >= end:
                 break

@@ -1,12 +1,13 @@
 """What the parts of the hook share: a call after an import, and a way to reach the report.
 
-Nothing but `os` and `sys` is imported at the start. The script's folder is not yet on `sys.path`,
+Only built-in modules are imported at the start. The script's folder is not yet on `sys.path`,
 so an early `import json` would take the place of the program's own json.py. The hook's folder
 leaves `sys.path` once `start` returns, so the parts import each other at their top.
 """
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -30,9 +31,23 @@ _noted: set[str] = set()
 
 
 def start(folder: str) -> None:
+    atexit.register(_tell_of_death)
     for mode, name in _PARTS.items():
         if mode in _MODES and os.path.exists(os.path.join(folder, name + ".py")):
             _guarded(lambda name: __import__(name).install(), name, name)
+
+
+def _tell_of_death() -> None:
+    """Leaves word if an out-of-memory error has ended the program, however long its exit takes."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    # A prompt, a notebook and a test runner set these too, for errors that they outlive.
+    if trace is None or hasattr(sys, "ps1"):
+        return
+    is_uncaught = trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    names = [type(it).__name__ for it in (error, getattr(error, "__cause__", None))]
+    if is_uncaught and "OutOfMemoryError" in names:
+        for inbox in INBOXES:
+            _add(inbox, f"{os.getpid()}.death", str(os.getpid()).encode())
 
 
 def after_import(name: str, callback: Callback) -> None:

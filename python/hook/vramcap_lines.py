@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 UNKNOWN: Line = ("", 0, "")
 
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
-_NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/")
+_OURS = os.path.dirname(__file__) + "/"
+_NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", _OURS)
 _LONGEST_CODE = 160
 try:
     _START = os.path.join(os.getcwd(), "")
@@ -33,9 +34,17 @@ def users_line(stack: Iterable[Line]) -> Line:
         innermost = innermost or line
         if file in ("<string>", "<stdin>"):
             typed = typed or line
-        elif file.startswith("<ipython") or not (file.startswith("<") or is_installed(file)):
+        elif is_users(file):
             return line
     return typed or innermost or UNKNOWN
+
+
+def is_users(file: str) -> bool:
+    return file.startswith("<ipython") or not (file.startswith("<") or is_installed(file))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 def is_installed(file: str) -> bool:
@@ -43,12 +52,42 @@ def is_installed(file: str) -> bool:
     return first in file or second in file or third in file or file.startswith(_NOT_THE_USERS)
 
 
-def describe(line: Line) -> dict[str, object]:
-    """A file under the starting folder gets a relative name, which is the same in any checkout."""
+def code_of(line: Line) -> str:
     import linecache
 
+    return linecache.getline(line[0], line[1]).strip()
+
+
+def joins_on(line: Line) -> bool:
+    """As `rows = torch.cat([rows, more])` does."""
+    import re
+
+    return bool(re.match(r"(\S+) ?=.*(cat|concatenate|stack)\(.*(?<!\w)\1(?!\w)", code_of(line)))
+
+
+def is_in_a_loop(line: Line) -> bool:
+    import ast
+    import linecache
+    import warnings
+
+    try:
+        with warnings.catch_warnings():
+            # Python has given the file's warnings once already.
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(line[0])))
+    except (SyntaxError, ValueError):
+        return False
+    loops = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp
+    return any(
+        isinstance(it, loops) and it.lineno <= line[1] <= (it.end_lineno or 0)
+        for it in ast.walk(tree)
+    )
+
+
+def describe(line: Line) -> dict[str, object]:
+    """A file under the starting folder gets a relative name, which is the same in any checkout."""
     file, number, function = line
-    code = linecache.getline(file, number).strip()[:_LONGEST_CODE]
+    code = code_of(line)[:_LONGEST_CODE]
     name = file.removeprefix(_START) if _START != "/" else file
     texts = {"file": name, "function": function, "code": code}
     # JSON cannot carry the surrogates that stand for a name's undecodable bytes.

@@ -9,14 +9,18 @@ from __future__ import annotations
 import _thread
 import time
 
-from vramcap_lines import UNKNOWN, is_installed, users_line
+from vramcap_lines import is_installed
+from vramcap_owners import Graphs, Model
+from vramcap_sites import ACTIVATIONS, OTHER, Sites
 from vramcap_tally import Tally
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any
 
     from vramcap_lines import Line
+    from vramcap_sites import Site
     from vramcap_tally import Held
 
 _EVENTS_KEPT = 16384
@@ -33,9 +37,11 @@ class PyTorch:
     def __init__(self, torch: Any) -> None:
         self.tallies: dict[int, Tally] = {}
         self._torch, self._cuda = torch, torch.cuda
-        # The line of each block that was live at the last reading, by its address.
-        self._lines: dict[int, Line] = {}
-        self._backward = UNKNOWN
+        self._sites = Sites()
+        # Where the backward pass was last started.
+        self._backward = self._unknown = self._sites.of(())
+        # The site of each list of frames in the record that is being read.
+        self._seen: dict[tuple[int, ...], Site] = {}
         self._counters = [(0, 0)] * self._cuda.device_count()
         self._read_at = time.monotonic()
         self._allowance = _ADVANCE
@@ -57,7 +63,7 @@ class PyTorch:
         if not is_last and not (is_wanted and self._time_left() > 0):
             return False
         self._counters = counters
-        self._read()
+        self._read(has_failed=False)
         return True
 
     def _count(self, device: int) -> tuple[int, int]:
@@ -67,12 +73,11 @@ class PyTorch:
             return 0, 0
         return sizes["all"]["peak"], sizes["all"]["allocated"] + sizes["all"]["freed"]
 
-    def fail(self, device: int, line: Line, size: int) -> None:
+    def fail(self, device: int, stack: Iterable[Line], size: int) -> None:
         # A failure may run into debt, but a server that fails each request may not for ever.
-        if self._time_left() > -2 * _ADVANCE:
-            self._read()
-        line = self._backward if line == UNKNOWN else line
-        self.tallies.setdefault(device, Tally()).fail(time.time(), line, size)
+        graphs = self._read(has_failed=True) if self._time_left() > -2 * _ADVANCE else None
+        tally = self.tallies.setdefault(device, Tally())
+        tally.fail(time.time(), self._placed(self._sites.of(stack), size, tally), size, graphs)
 
     def _time_left(self) -> float:
         earned = (time.monotonic() - self._read_at) * _SHARE_OF_TIME
@@ -99,68 +104,111 @@ class PyTorch:
         finally:
             names["__getattr__"] = import_lazily
 
-    def _read(self) -> None:
+    def _read(self, has_failed: bool) -> Graphs | None:
         left, began = self._time_left(), time.thread_time()
-        record = self._snapshot()
-        lines: dict[int, Line] = {}
+        # In this order, since a weight may be made in a block that something else has just left.
+        model, record = Model(self._torch), self._snapshot()
+        graphs = Graphs(self._torch) if has_failed else None
         for device, events in enumerate(record["device_traces"]):
             segments = [it for it in record["segments"] if it["device"] == device]
-            if segments or events:
-                self._replay(self.tallies.setdefault(device, Tally()), segments, events, lines)
-        self._lines = lines
+            if not (segments or events):
+                continue
+            tally = self.tallies.setdefault(device, Tally())
+            trained = tally.trained = tally.trained or {}
+            for (card, size), count in model.trained.items():
+                if card == device:
+                    trained[size] = max(count, trained.get(size, 0))
+            self._replay(tally, segments, events)
+            for address, (site, _, _) in tally.loops.blocks.items():
+                if address in model.parts and not site.is_backward:
+                    site.part = model.parts[address]
+                elif graphs and address in graphs.attached and site.part == OTHER:
+                    site.part = ACTIVATIONS
+        self._seen = {}
         self._allowance, self._read_at = left - (time.thread_time() - began), time.monotonic()
+        return graphs
 
-    def _line(self, entry: dict[str, Any]) -> Line:
-        frames = entry.get("frames")
-        if not frames:
-            # The backward pass runs in threads that have no Python stack.
-            return self._backward
-        line = users_line((it["filename"], it["line"], it["name"]) for it in frames)
-        if frames[0]["filename"].endswith("/torch/autograd/__init__.py"):
-            self._backward = line
-        # Only those threads begin inside autograd: they run compiled and checkpointed code.
-        elif frames[-1]["filename"].endswith(_ENTERED_FROM_BACKWARD) and is_installed(line[0]):
-            return line if self._backward == UNKNOWN else self._backward
-        return line
+    def _site(self, entry: dict[str, Any], size: int, tally: Tally) -> Site:
+        frames = entry.get("frames") or ()
+        # A record has one object for each different frame.
+        key = tuple(map(id, frames))
+        if key not in self._seen:
+            stack = ((it["filename"], it["line"], it["name"]) for it in frames)
+            self._seen[key] = self._sites.of(stack)
+        return self._placed(self._seen[key], size, tally)
 
-    def _replay(
-        self, tally: Tally, segments: list[Any], events: list[Any], lines: dict[int, Line]
-    ) -> None:
+    def _placed(self, site: Site, size: int, tally: Tally) -> Site:
+        """The backward pass runs in threads with no stack, or with one that begins inside autograd,
+        for compiled and checkpointed code. What they take belongs to the call of `backward`."""
+        if site.stack:
+            if site.stack[0][0].endswith("/torch/autograd/__init__.py"):
+                self._backward = site
+            if not (
+                site.stack[-1][0].endswith(_ENTERED_FROM_BACKWARD) and is_installed(site.line[0])
+            ):
+                return site
+        caller = site if self._backward is self._unknown else self._backward
+        return self._sites.of_backward(caller, size if size in (tally.trained or ()) else 0)
+
+    def _replay(self, tally: Tally, segments: list[Any], events: list[Any]) -> None:
         """Finds the state before `events` by undoing them, and goes forward from there."""
-        held: Held = {}
-
-        def shift(line: Line, size: int, sign: int) -> None:
-            before, blocks = held.get(line, (0, 0))
-            held[line] = before + sign * size, blocks + sign
-
-        made: dict[int, Line] = {}
-        steps = []
+        known = {address: site for address, (site, _, _) in tally.loops.blocks.items()}
+        made: dict[int, Site] = {}
+        steps: list[tuple[float, str, Site, int, int]] = []
         reserved = sum(segment["total_size"] for segment in segments)
+        # Each reading leaves a mark in the record. What follows the last is new.
+        first_new = None
         for event in events:
-            action, size, line = event["action"], event["size"], UNKNOWN
+            action, size, address = event["action"], event["size"], event.get("addr", 0)
+            site = self._unknown
             if action == "alloc":
-                line = made[event["addr"]] = self._line(event)
-                shift(line, size, -1)
+                site = made[address] = self._site(event, size, tally)
             elif action == "free_requested":
-                line = made.pop(event["addr"], self._lines.get(event["addr"], UNKNOWN))
-                shift(line, size, 1)
+                site = made.pop(address, known.get(address, site))
             elif action in _RESERVES:
                 reserved -= _RESERVES[action] * size
             else:
+                first_new = len(steps) if action == "snapshot" else first_new
                 continue
-            steps.append((event.get("time_us", 0) / 1e6 or time.time(), action, line, size))
+            at = event.get("time_us", 0) / 1e6 or time.time()
+            steps.append((at, action, site, address, size))
+        live: dict[int, tuple[Site, int]] = {}
         for segment in segments:
             address = segment["address"]
             for block in segment["blocks"]:
                 if block["state"] == "active_allocated":
-                    line = lines[address] = made.get(address) or self._line(block)
-                    shift(line, block["requested_size"], 1)
+                    size = block["requested_size"]
+                    live[address] = made.get(address) or self._site(block, size, tally), size
                 address += block["size"]
-        tally.restart(steps[0][0] if steps else time.time(), held, reserved)
-        for at, action, line, size in steps:
+
+        began = steps[0][0] if steps else time.time()
+        old, new = steps[: first_new or 0], steps[first_new or 0 :]
+        _undo(live, new)
+        tally.loops.catch_up(began, live, first_new is None and len(events) >= _EVENTS_KEPT)
+        for at, action, site, address, size in new:
             if action == "alloc":
-                tally.add(at, line, size)
+                tally.loops.add(at, site, address, size)
             elif action == "free_requested":
-                tally.remove(line, size)
+                tally.loops.remove(address)
+
+        _undo(live, old)
+        held: Held = {}
+        for site, size in live.values():
+            before, blocks = held.get(site, (0, 0))
+            held[site] = before + size, blocks + 1
+        tally.restart(began, held, reserved)
+        for at, action, site, _, size in steps:
+            if action == "alloc":
+                tally.add(at, site, size)
+            elif action == "free_requested":
+                tally.remove(site, size)
             else:
                 tally.reserved += _RESERVES[action] * size
+
+
+def _undo(live: dict[int, tuple[Site, int]], steps: list[Any]) -> None:
+    for _, action, site, address, size in reversed(steps):
+        if action == "alloc":
+            live.pop(address, None)
+        elif action == "free_requested":
+            live[address] = site, size

@@ -13,7 +13,6 @@ import time
 
 from vramcap_driver import Driver, stack
 from vramcap_hook import after_import, deliver, note
-from vramcap_lines import users_line
 from vramcap_pytorch import PyTorch
 
 TYPE_CHECKING = False
@@ -28,6 +27,8 @@ _LOOK_MS = 100
 # The least seconds between two files, unless a request has failed.
 _WRITE_PERIOD = 0.2
 _LONGEST_END = 30.0
+# More than the library queues. A daemon thread may go on adding to them for ever.
+_MOST_EVENTS_AT_THE_END = 1 << 16
 
 _starting = _thread.allocate_lock()
 _tracer: Tracer | None = None
@@ -132,13 +133,15 @@ class Tracer:
 
     def _pytorch_failed(self, device: int, size: int, caller: FrameType | None) -> None:
         if self._pytorch is not None:
-            self._pytorch.fail(device, users_line(stack(caller)), size)
+            self._pytorch.fail(device, stack(caller), size)
             self._write()
 
     def _serve(self) -> None:
+        left = _MOST_EVENTS_AT_THE_END
         while self._is_running:
             is_ending = self._is_ending
-            if self._driver.wait(0 if is_ending else _LOOK_MS):
+            left -= is_ending
+            if left > 0 and self._driver.wait(0 if is_ending else _LOOK_MS):
                 self.guarded(Tracer._record)
             else:
                 self.guarded(Tracer._look_last if is_ending else Tracer._look)

@@ -7,7 +7,7 @@
 
 mod python;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -45,6 +45,8 @@ pub enum Change {
     GaveBack = 2,
     Refused = 3,
     LostAll = 4,
+    /// The queue was full, and a request was left out. This is sent once.
+    Missed = 5,
 }
 
 pub struct Event {
@@ -61,6 +63,9 @@ pub struct Event {
 #[derive(Default)]
 struct Queue {
     events: VecDeque<Event>,
+    /// The live blocks that the tracer has been told of. It must hear of their end, full queue or not.
+    told: BTreeSet<u64>,
+    has_missed: bool,
     /// How many events the tracer has taken, and how many it is done with.
     taken: u64,
     done: u64,
@@ -134,7 +139,7 @@ impl Trace {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues an event, and returns the locked queue. None if that is full, as when no tracer listens.
+    /// Queues an event, and returns the locked queue. None if the event is left out.
     fn post(
         &self,
         change: Change,
@@ -142,7 +147,8 @@ impl Trace {
         (address, size): (u64, u64),
         stack: Vec<[u64; 2]>,
     ) -> Option<MutexGuard<'_, Queue>> {
-        let mut queue = Some(self.lock()).filter(|it| it.events.len() < MOST_EVENTS)?;
+        let mut queue = self.lock();
+        let change = queue.admit(change, address, size)?;
         queue.events.push_back(Event {
             change,
             device,
@@ -152,7 +158,7 @@ impl Trace {
             stack,
         });
         self.changed.notify_all();
-        Some(queue)
+        Some(queue).filter(|_| !matches!(change, Change::Missed))
     }
 
     /// Waits until the tracer has read this thread's stack for the event that was just posted.
@@ -192,6 +198,27 @@ impl Trace {
 }
 
 impl Queue {
+    /// What to queue for this change, if anything. The queue fills up when the tracer cannot get the
+    /// GIL, or has stopped.
+    fn admit(&mut self, change: Change, address: u64, size: u64) -> Option<Change> {
+        match change {
+            Change::GaveBack => {
+                let range = address..address.saturating_add(size.max(1));
+                let ended: Vec<u64> = self.told.range(range).copied().collect();
+                ended.iter().for_each(|it| _ = self.told.remove(it));
+                (!ended.is_empty()).then_some(change)
+            }
+            Change::Took | Change::Refused if self.events.len() >= MOST_EVENTS => {
+                (!std::mem::replace(&mut self.has_missed, true)).then_some(Change::Missed)
+            }
+            Change::Took => {
+                self.told.insert(address);
+                Some(change)
+            }
+            _ => Some(change),
+        }
+    }
+
     fn set_thread(&mut self, number: u64, thread: u64) {
         let index = number.checked_sub(self.taken);
         if let Some(event) = index.and_then(|it| self.events.get_mut(it as usize)) {

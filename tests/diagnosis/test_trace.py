@@ -71,13 +71,15 @@ def test_a_leak_is_put_down_to_its_line_under_every_allocator(bench, allocator):
     ran, report = traced(bench, LEAK, "--limit", "2GiB")
     found = verdict(bench)
     assert found["cause"] == "growth" and found["headline"] in ran.stderr
-    assert re.search(r"app\.py:5 holds grew steadily, by 1\.\d+ GiB in .*iB/s\)", found["headline"])
+    assert re.search(
+        r"app\.py:5 holds grew steadily, by 1\.\d+ GiB in \d+ turns .*MiB a turn", found["headline"]
+    )
     (trace,) = report["devices"][0]["traces"]
     lines, peak = held(trace["failure"]), bench.judge.figure("peak") // MIB
     # The rest is the context, and at most two scratch tensors with their rounding.
     assert lines[4] == 64 and peak - 200 - 64 - 160 <= lines[5] <= peak - 200 - 64
     printed = bench.vramcap("explain", "report.json").stdout
-    assert re.search(r"app\.py:5 +1\.\d+ GiB +\d+ +[\d.]+ .iB/s +kept\.append", printed)
+    assert re.search(r"app\.py:5 +1\.\d+ GiB +\d+ +[\d.]+ MiB a turn +kept\.append", printed)
 
 
 TRAIN = """\
@@ -222,18 +224,69 @@ def test_a_run_with_no_python_says_that_nothing_was_traced(bench):
     assert "saw no Python process" in ran.stderr and "saw no Python process" in report["notes"][-1]
 
 
-def test_the_tally_stays_the_same_size_however_long_a_leak_goes_on(bench):
+def test_the_tally_stays_the_same_size_however_many_sites_come_and_go(bench):
     script = """
-import pickle, vramcap_tally
-tally = vramcap_tally.Tally()
-for second in range(100_000):
-    tally.add(second, ("app.py", 5, "f"), 4096)
-    tally.add(second, (f"<cell {second}>", 1, "f"), 512)
-    tally.remove((f"<cell {second}>", 1, "f"), 512)
-highs = tally.describe()["latest"]["lines"][0]["history"]["highs"]
-print(len(pickle.dumps(tally)), highs[-1][1] - highs[0][1], round(highs[0][0] - highs[-1][0]))
+import pickle, vramcap_sites, vramcap_tally
+tally, sites = vramcap_tally.Tally(), vramcap_sites.Sites()
+for second in range(40_000):
+    site = sites.of([(f"<cell {second}>", 1, "f")])
+    tally.add(second, site, 512), tally.loops.add(second, site, second, 512)
+    tally.remove(site, 512), tally.loops.remove(second)
+print(len(pickle.dumps((tally, sites))))
 """
     environment = bench.environment(PYTHONPATH=ROOT / "python/hook", PYTHONDONTWRITEBYTECODE=1)
     ran = bench.execute(sys.executable, "-S", "-c", script, env=environment, check=True)
-    size, grown, over_ms = ran.stdout.split()
-    assert int(size) < MIB and (int(grown), int(over_ms)) == (4096 * 99_999, 99_999_000)
+    assert int(ran.stdout) < 4 * MIB
+
+
+FLOOD = """\
+def spin():
+    while True: pass
+sys.setswitchinterval(1000)
+first = take(1000)
+for _ in range(10_000):
+    cuda.cuMemFree_v2(take(2))
+cuda.cuMemFree_v2(first)
+sys.setswitchinterval(0.005)
+threading.Thread(target=spin, daemon=True).start()
+"""
+
+
+def test_a_caller_that_keeps_the_gil_loses_no_free_and_is_told_what_was_missed(bench):
+    _, report = traced(bench, DRIVER.format(library="PyDLL") + FLOOD, python=[sys.executable])
+    (trace,) = report["devices"][0]["traces"]
+    assert trace["peak"]["live"] == 1002 * MIB and trace["latest"]["live"] == 0
+    assert any("fell behind" in note for note in report["notes"])
+
+
+PARTS = """\
+import atexit, torch
+def make():
+    return torch.nn.Sequential(*[torch.nn.Linear(4096, 4096, bias=False) for _ in range(4)])
+with torch.device("cuda"):
+    model = make()
+optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+atexit.register(lambda: [torch.cuda.synchronize() for _ in range(9)])
+for rows in (8, 8, 24576):
+    model(torch.empty(rows, 4096, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.clients
+def test_memory_is_split_into_its_parts_and_the_advice_follows_the_largest(bench):
+    ran, report = traced(bench, PARTS, "--limit", "2600MiB")
+    failure = report["devices"][0]["traces"][0]["failure"]
+    parts = {name: size // MIB for name, size in failure["parts"].items()}
+    assert sum(failure["parts"].values()) == failure["live"]
+    # cuBLAS's workspaces are taken by the layers.
+    assert 2 * 384 <= parts.pop("activations") < 2 * 384 + 32
+    assert parts == {"weights": 256, "gradients": 256, "optimizer": 512, "other": 384}
+    # What it does as it exits is no sign that it survived.
+    assert "Out of memory" in ran.stderr and "PyTorch in app.py" in ran.stderr
+    assert "Activations are the largest" in ran.stderr and "optimiser state 512 MiB" in ran.stderr
+    (weights,) = [it for it in failure["lines"] if it["line"] == 3]
+    assert [it["line"] for it in weights["callers"]] == [5]
+    printed = bench.vramcap("explain", "report.json", "--html", "page.html").stdout
+    assert re.search(r"gradients +256 MiB", printed) and re.search(r"app.py:3 .* app.py:5", printed)
+    assert "<td>optimiser state</td>" in (bench.folder / "page.html").read_text()

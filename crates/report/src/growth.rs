@@ -1,4 +1,4 @@
-//! Whether memory is growing steadily. `health`, the verdict and a trace's lines all ask this.
+//! Whether memory is growing steadily. `health` and the verdict ask this of a timeline.
 
 /// Fewer rises are no trend.
 const LEAST_STEPS: usize = 4;

@@ -1,12 +1,12 @@
-//! A card's traces as tables: the largest lines, and live against cached memory.
+//! A card's traces as tables: PyTorch's parts, the largest lines, and live against cached memory.
 
 use std::collections::BTreeMap;
 
 use vramcap_core::units::Human;
-use vramcap_report::{Device, Line, Moment, Source, Trace};
+use vramcap_report::{Device, Line, Moment, Part, Source, Trace};
 
 use super::Table;
-use vramcap_report::verdict::text::{file_and_line, rate};
+use vramcap_report::verdict::text::{callers, file_and_line, pace};
 
 const MOST_ROWS: usize = 10;
 
@@ -76,7 +76,34 @@ pub(super) fn tables(device: &Device) -> Vec<Table> {
         rows,
         bars,
     };
-    by_line.chain([cache]).collect()
+    let by_part = moments
+        .iter()
+        .map(|(when, all)| by_part(when, all.iter().map(|it| it.1)));
+    by_part.chain(by_line).chain([cache]).collect()
+}
+
+fn by_part<'a>(when: &str, moments: impl Iterator<Item = &'a Moment>) -> Table {
+    let mut sums = BTreeMap::<Part, u64>::new();
+    for (part, bytes) in moments.filter_map(|it| it.parts.as_ref()).flatten() {
+        let sum = sums.entry(*part).or_default();
+        *sum = sum.saturating_add(*bytes);
+    }
+    let whole = sums.values().copied().fold(0, u64::saturating_add).max(1);
+    let row = |(part, bytes): (Part, u64)| {
+        let share = bytes as f64 / whole as f64;
+        let percent = format!("{:.0}%", 100.0 * share);
+        (
+            vec![part.name().into(), Human(bytes).to_string(), percent],
+            share,
+        )
+    };
+    let (rows, bars) = sums.into_iter().map(row).unzip();
+    Table {
+        title: format!("{when}, PyTorch's tensors by part"),
+        columns: &[("Part", false), ("Size", true), ("Share", true)],
+        rows,
+        bars,
+    }
 }
 
 fn by_line<'a>(when: &str, moments: impl Iterator<Item = &'a Moment> + Clone) -> Table {
@@ -86,14 +113,13 @@ fn by_line<'a>(when: &str, moments: impl Iterator<Item = &'a Moment> + Clone) ->
         .fold(0, u64::saturating_add)
         .max(1);
     let row = |line: Line| {
-        let growth = line
-            .growth
-            .map_or(String::new(), |it| rate(it.bytes, it.over_ms));
+        let growth = line.growth.map_or(String::new(), pace);
         let cells = [
             file_and_line(&line),
             Human(line.bytes).to_string(),
             line.blocks.to_string(),
             growth,
+            callers(&line),
             line.code,
         ];
         (cells.to_vec(), line.bytes as f64 / whole as f64)
@@ -106,6 +132,7 @@ fn by_line<'a>(when: &str, moments: impl Iterator<Item = &'a Moment> + Clone) ->
             ("Size", true),
             ("Blocks", true),
             ("Growth", true),
+            ("Called from", false),
             ("Code", false),
         ],
         rows,

@@ -41,6 +41,12 @@ impl Inbox {
         self.read_all("cache").filter_map(parse).max()
     }
 
+    /// The processes that an out-of-memory error has ended.
+    pub fn deaths(&self) -> impl Iterator<Item = u32> + use<> {
+        let parse = |text: Vec<u8>| String::from_utf8(text).ok()?.parse().ok();
+        self.read_all("death").filter_map(parse)
+    }
+
     /// The contents of the files with this extension, oldest first.
     pub fn read_all(&self, extension: &str) -> impl Iterator<Item = Vec<u8>> + use<> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();

@@ -44,9 +44,11 @@ struct OnCard {
     trace: Trace,
 }
 
-/// Keeps those that failed, and then the largest.
+/// Adds the deaths, and of the traces those that failed, and then the largest.
 pub fn add<'a>(report: &mut Report, inboxes: impl IntoIterator<Item = &'a Inbox>) {
-    let files = inboxes.into_iter().flat_map(|it| it.read_all("trace"));
+    let inboxes = Vec::from_iter(inboxes);
+    report.died_out_of_memory = inboxes.iter().flat_map(|it| it.deaths()).collect();
+    let files = inboxes.iter().flat_map(|it| it.read_all("trace"));
     let parse = |json: Vec<u8>| serde_json::from_slice::<Vec<OnCard>>(&json).unwrap_or_default();
     for OnCard { uuid, trace } in files.flat_map(parse) {
         let mut devices = report.devices.iter_mut();

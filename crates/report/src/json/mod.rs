@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use around::{Neighbour, Waiting};
 pub use read::{MAX_BYTES, ReadError};
-pub use trace::{Line, Moment, Rise, Source, Trace};
+pub use trace::{Caller, Line, Moment, Part, Rise, Source, Trace};
 pub use vramcap_core::history::Snapshot;
 pub use write::WriteError;
 
@@ -48,6 +48,9 @@ pub struct Report {
     /// How many processes reached a hook.
     #[serde(default)]
     pub processes: u64,
+    /// The Python processes that were seen to end with an uncaught out-of-memory error.
+    #[serde(default)]
+    pub died_out_of_memory: Vec<u32>,
     /// The host memory that could have been spilled to, when the report was made.
     #[serde(default)]
     pub host_available: Option<u64>,
@@ -127,6 +130,7 @@ impl Report {
             duration_ms: history.elapsed_ms(),
             settings: ledger.budget().in_force()?.spelled(),
             processes: ledger.members().ever(),
+            died_out_of_memory: Vec::new(),
             host_available: Some(host_memory::available()),
             show_spill: history.shows_spill(),
             gates: Vec::new(),

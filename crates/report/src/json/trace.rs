@@ -1,12 +1,8 @@
 //! What `--trace` found: memory by line of Python. The hook in python/hook writes these as JSON.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
-
-use crate::growth::{self, Point};
-
-const LEAST_STEPS: usize = 6;
-/// A quicker run of blocks of mixed sizes is a model being made, or a forward pass.
-const SHORTEST_MIXED_MS: u64 = 2000;
 
 /// One process on one card, as one source saw it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,10 +38,58 @@ pub struct Moment {
     /// At a failure: who asked, and for how much.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Line>,
+    /// What that request was for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_part: Option<Part>,
+    /// For PyTorch: what `live` is made of.
+    #[serde(default)]
+    pub parts: Option<BTreeMap<Part, u64>>,
+    /// All that outlives the turns of its loop, and the line that is to blame for most of it.
+    #[serde(default)]
+    pub leak: Option<Line>,
+}
+
+/// What a tensor is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Weights,
+    Gradients,
+    Optimizer,
+    Activations,
+    Other,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Weights => "weights",
+            Self::Gradients => "gradients",
+            Self::Optimizer => "optimiser state",
+            Self::Activations => "activations",
+            Self::Other => "the rest",
+        }
+    }
+}
+
+impl Moment {
+    /// The largest part, with the request that failed counted in.
+    pub fn largest_part(&self) -> Option<Part> {
+        let asked = |part| {
+            let request = self.request.as_ref();
+            let request = request.filter(|_| self.request_part == Some(part));
+            request.map_or(0, |it| it.bytes)
+        };
+        let parts = self.parts.iter().flatten();
+        // Of equals, the first: gradients are never larger than their weights.
+        let largest = parts
+            .rev()
+            .max_by_key(|(part, bytes)| bytes.saturating_add(asked(**part)));
+        largest.map(|(part, _)| *part)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "WrittenLine")]
 pub struct Line {
     /// Empty where the line is not known.
     pub file: String,
@@ -55,95 +99,31 @@ pub struct Line {
     pub bytes: u64,
     pub blocks: u64,
     pub growth: Option<Rise>,
+    /// In the user's code, innermost first: those for whom it holds the most.
+    #[serde(default)]
+    pub callers: Vec<Caller>,
 }
 
-/// A run of new highs that was still going on.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caller {
+    pub file: String,
+    pub line: u32,
+    pub function: String,
+    pub code: String,
+}
+
+/// Memory that has outlived the turn of the loop that made it, turn after turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Rise {
     pub bytes: u64,
     pub over_ms: u64,
     /// Whether nearly all of the line's blocks had the size of the one before.
     pub is_even: bool,
-}
-
-/// A report gives a line's growth. The hook gives its highs, and leaves the judging to us.
-#[derive(Deserialize)]
-struct WrittenLine {
-    file: String,
-    line: u32,
-    function: String,
-    code: String,
-    bytes: u64,
-    blocks: u64,
-    growth: Option<Rise>,
-    history: Option<LineHistory>,
-}
-
-#[derive(Deserialize)]
-struct LineHistory {
-    /// Each new high: how many milliseconds before the process's latest block, and its bytes.
-    highs: Vec<(f64, u64)>,
-    is_even: bool,
-}
-
-impl WrittenLine {
-    fn rise(&self) -> Option<Rise> {
-        let LineHistory { highs, is_even } = self.history.as_ref()?;
-        let point = |&(ago_ms, bytes): &(f64, u64)| Point {
-            at_ms: -ago_ms,
-            bytes,
-        };
-        let climb = growth::climb(&highs.iter().map(point).collect::<Vec<_>>(), 0.0)?;
-        let over_ms = (climb.over_ms.round() as u64).max(1);
-        // A line that has given its memory back since is not growing.
-        let is_kept = climb.bytes / 2 <= self.bytes && self.blocks > LEAST_STEPS as u64;
-        let is_growth = climb.steps >= LEAST_STEPS && (*is_even || over_ms >= SHORTEST_MIXED_MS);
-        (is_kept && is_growth).then_some(Rise {
-            bytes: climb.bytes,
-            over_ms,
-            is_even: *is_even,
-        })
-    }
-}
-
-impl From<WrittenLine> for Line {
-    fn from(it: WrittenLine) -> Self {
-        Self {
-            growth: it.growth.or_else(|| it.rise()),
-            file: it.file,
-            line: it.line,
-            function: it.function,
-            code: it.code,
-            bytes: it.bytes,
-            blocks: it.blocks,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Of a line whose ten highs came `pause_ms` apart, and which holds `bytes` of its 1,000.
-    fn growth(pause_ms: u64, is_even: bool, bytes: u64) -> Option<(u64, u64)> {
-        let highs: Vec<_> = (1..=10)
-            .map(|it| ((10 - it) * pause_ms, it * 100))
-            .collect();
-        let written = serde_json::json!({
-            "file": "app.py", "line": 5, "function": "f", "code": "", "bytes": bytes, "blocks": 10,
-            "history": {"highs": highs, "is_even": is_even},
-        });
-        let line: Line = serde_json::from_value(written).unwrap();
-        let reported = serde_json::to_string(&line).unwrap();
-        assert_eq!(serde_json::from_str::<Line>(&reported).unwrap(), line);
-        line.growth.map(|it| (it.bytes, it.over_ms))
-    }
-
-    #[test]
-    fn a_line_grows_if_it_keeps_like_blocks_or_keeps_adding_for_long() {
-        assert_eq!(growth(1, true, 1000), Some((900, 9)));
-        assert_eq!(growth(1000, false, 1000), Some((900, 9000)));
-        assert_eq!(growth(1, false, 1000), None);
-        assert_eq!(growth(1, true, 100), None);
-    }
+    /// How many turns were seen to add to it.
+    pub turns: u64,
+    /// Whether the loop also runs a model or uses scratch memory, as one that only loads does not.
+    pub is_at_work: bool,
+    /// Whether autograd graphs keep it.
+    pub is_by_graph: bool,
 }

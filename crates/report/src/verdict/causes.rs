@@ -12,7 +12,7 @@ use super::remedies::{
 };
 use super::shortage::{NOISE, Shortage};
 use super::step::{Advice, Flag, Step};
-use super::text::{OUT_OF_MEMORY, counted, holder, refuser};
+use super::text::{OUT_OF_MEMORY, counted, holder, refuser, with_callers};
 use super::{Cause, Verdict, facts, spill};
 use crate::{BudgetLevel, Device, Refuser};
 
@@ -183,7 +183,7 @@ fn too_large(it: &Shortage) -> Finding {
     };
     let (size, card) = (Human(size), Human(card));
     let reason = format!("one request of {size} is {relation} the whole card ({card}), so {so}");
-    let steps = spill.into_iter().chain([Advice::NeedLess(it.asker).into()]);
+    let steps = spill.into_iter().chain([it.need_less().into()]);
     (Cause::TooLarge, reason, steps.collect())
 }
 
@@ -211,7 +211,10 @@ fn grew(it: &Shortage, growth: &Growth) -> Finding {
         false => more_room(it).into_iter().take(1).collect(),
     };
     let has_group = it.report.group_lives_on;
-    let line = growth.line.clone().map(Advice::FixTheLine);
+    let line = growth.line.as_ref().map(|line| match line.growth {
+        Some(rise) if rise.is_by_graph => Advice::DropTheGraph(with_callers(line)),
+        _ => Advice::FixTheLine(with_callers(line)),
+    });
     steps.push(
         line.unwrap_or(Advice::RestartWhenUnhealthy { has_group })
             .into(),

@@ -29,6 +29,9 @@ pub enum Evidence {
 
 impl Evidence {
     pub fn of(it: &Shortage) -> Self {
+        if it.report.died_out_of_memory.contains(&it.refusal.pid) {
+            return Self::Harmful;
+        }
         // What it did with a higher limit says nothing of how it fared before.
         let was_raised = it.raise().is_some();
         let went_on = !was_raised && it.refusal.afterwards.is_some_and(|it| it.grants > 0);
@@ -46,7 +49,7 @@ impl Evidence {
             _ if is_outage => Self::Harmful,
             Some(Exit::Code(0)) => Self::Harmless,
             // Among several processes, the one that went on may not be the one that was refused.
-            _ if is_alone && (is_habit || (went_on && is_long_ago)) => Self::Harmless,
+            _ if is_alone && is_habit => Self::Harmless,
             // Cleaning up after an error takes memory too.
             _ if went_on || is_habit || is_long_ago => Self::Unclear,
             Some(Exit::Signal(libc::SIGTERM | libc::SIGKILL | libc::SIGHUP)) => Self::Unclear,
@@ -56,7 +59,7 @@ impl Evidence {
 }
 
 /// One request or a few waits just after a refusal may be a program cleaning up.
-fn worked_on(it: &Shortage) -> bool {
+pub fn worked_on(it: &Shortage) -> bool {
     // Destructors in C++ wait for their streams. Python's exit does not.
     let most_waits = match it.asker {
         Asker::PyTorch => 1,

@@ -5,7 +5,7 @@ use vramcap_core::units::{Human, Kind};
 use super::asker::Asker;
 use super::levels::Owner;
 use super::shortage::{NOISE, Shortage};
-use super::text::{asked, asker, file_and_line, holder, largest_lines, neighbour, refuser};
+use super::text::{asked, asker, holder, largest_lines, neighbour, parts, refuser, with_callers};
 use super::{Cause, spill};
 use crate::{BudgetLevel, Holder};
 
@@ -41,6 +41,17 @@ pub fn of(it: &Shortage, cause: Cause) -> Vec<String> {
         let (live, cached) = (Human(moment.live), Human(moment.cached));
         format!("PyTorch held {live} in tensors, and {cached} more in its cache.")
     }));
+    facts.extend(it.by_pytorch().and_then(parts));
+    let leak = it.growth.as_ref().and_then(|it| it.line.as_ref());
+    if leak
+        .and_then(|it| it.growth)
+        .is_some_and(|it| it.is_by_graph)
+    {
+        facts.push(
+            "An autograd graph keeps that memory: a result of each turn is still attached to it."
+                .into(),
+        );
+    }
     facts.extend([budget(it), sharers(it), grower(it)].into_iter().flatten());
     if cause != Cause::Others && it.lacked_what_others_held() {
         facts.push(format!("Other programs held {}.", Human(it.others)));
@@ -97,7 +108,7 @@ pub fn request(it: &Shortage) -> String {
 pub fn requesting_line(it: &Shortage) -> Option<String> {
     let (_, moment) = it.failure?;
     let line = moment.request.as_ref().filter(|it| !it.file.is_empty())?;
-    Some(format!("That request came from {}.", file_and_line(line)))
+    Some(format!("That request came from {}.", with_callers(line)))
 }
 
 /// Names a budget that is not the job's own.

@@ -1,20 +1,20 @@
 //! Tells growth that may be a leak from a model being loaded.
 //!
-//! The two look alike to the driver. What sets a leak apart is that it lasts, or that it grows
-//! beside memory which the program already works with.
+//! A trace sees the turns of the program's loops, and is believed. To the driver alone the two look
+//! alike, and a leak is what lasts, or grows beside memory which the program already works with.
 
 use crate::growth::{self, Point};
-use crate::{Device, Line, Moment, RefusalGroup, Sample, Trace};
+use crate::{Device, Line, Moment, RefusalGroup, Sample, Source, Trace};
 use vramcap_core::units::{BytesByKind, Human, Kind, MIB};
 
 use super::asker::Asker;
-use super::text::{file_and_line, rise};
+use super::text::{counted, file_and_line, pace, rise};
 
 const LEAST_STEPS: usize = 6;
 const LEAST_RISE: u64 = 32 * MIB;
-/// Any shorter climb of plain blocks is taken for loading.
+/// Any shorter climb is taken for loading, unless it is a pool's.
 const SHORTEST_MS: u64 = 2000;
-/// The same, where pieces are the design: in a virtual buffer, and in a framework's cache.
+/// The same, in PyTorch's cache, and where nothing was refused.
 const SHORTEST_UNPROVEN_MS: u64 = 30_000;
 /// The same, for a climb that began with nothing on the card.
 const LONGEST_LOAD_MS: u64 = 600_000;
@@ -25,7 +25,7 @@ pub struct Growth {
     /// The kind that grew most.
     kind: String,
     /// The line that holds it, where the run was traced.
-    pub line: Option<String>,
+    pub line: Option<Line>,
     pub bytes: u64,
     over_ms: u64,
     /// Whether there was other memory before it, contexts aside.
@@ -40,16 +40,21 @@ impl Growth {
         asker: Asker,
         failure: Option<(&Trace, &Moment)>,
     ) -> Option<Self> {
-        let by_line =
-            failure.and_then(|(trace, moment)| Self::of_line(trace, moment, &refusal.used_by_kind));
+        if let Some((trace, moment)) = failure {
+            let by_line = Self::of_line(trace, moment, &refusal.used_by_kind);
+            let has_seen_most = moment.live > without_overhead(&refusal.used_by_kind) / 2;
+            if by_line.is_some() || (has_seen_most && trace.source == Source::Pytorch) {
+                // A tensor that is joined on to is asked for anew, at about the size that it has.
+                return by_line.filter(|growth| refusal.size / 2 <= growth.bytes);
+            }
+        }
         let is_pytorch = asker == Asker::PyTorch;
         let is_proven = |it: &Self| {
-            let is_sooner =
-                it.is_pool() || (it.over_ms >= SHORTEST_MS && it.kind != Kind::Vmm.name());
+            let is_sooner = it.is_pool() || it.over_ms >= SHORTEST_MS;
             it.has_lasted() || (it.has_a_base && is_sooner && !is_pytorch)
         };
-        by_line
-            .or_else(|| Self::up_to(device, met_the_ceiling_ms(device, refusal)).filter(is_proven))
+        Self::up_to(device, met_the_ceiling_ms(device, refusal))
+            .filter(is_proven)
             .or_else(|| Self::of_quick_pool(device, refusal).filter(|_| !is_pytorch))
             .filter(|growth| refusal.size <= growth.bytes / 2)
     }
@@ -59,10 +64,8 @@ impl Growth {
         let living = device.traces.iter().filter(|_| !has_ended);
         let by_line = living.filter_map(|it| Self::of_line(it, &it.latest, &device.used_by_kind));
         by_line.max_by_key(|it| it.bytes).or_else(|| {
-            Self::up_to(device, duration_ms).filter(|it| {
-                let is_sooner = it.is_pool() && it.has_a_base && it.over_ms >= SHORTEST_MS;
-                it.over_ms >= duration_ms / 2 && (it.has_lasted() || is_sooner)
-            })
+            Self::up_to(device, duration_ms)
+                .filter(|it| it.over_ms >= duration_ms / 2 && it.has_lasted())
         })
     }
 
@@ -88,9 +91,11 @@ impl Growth {
     pub fn describe(&self) -> String {
         let what = match &self.line {
             Some(line) => {
+                let rise = line.growth.unwrap_or_default();
+                let (name, bytes) = (file_and_line(line), Human(self.bytes));
+                let (turns, each) = (counted(rise.turns, "turn"), pace(rise));
                 return format!(
-                    "what {line} holds grew steadily, {}",
-                    rise(self.bytes, self.over_ms)
+                    "what {name} holds grew steadily, by {bytes} in {turns} of its loop ({each})"
                 );
             }
             None if self.is_pool() => "the memory pool".into(),
@@ -111,36 +116,24 @@ impl Growth {
         (bytes as f64 * self.over_ms as f64 / self.bytes as f64) as u64
     }
 
-    /// The line that keeps adding blocks of one size beside other memory, or has grown for long.
-    /// A forward pass adds blocks of many sizes, and a load has nothing beside it.
+    /// What the tracer saw outlive the turns of a loop. A loop that does nothing else, and has
+    /// nothing beside it, is loading.
     fn of_line(trace: &Trace, moment: &Moment, kinds: &BytesByKind) -> Option<Self> {
-        let most = trace
-            .peak
-            .live
-            .saturating_add(trace.peak.cached)
-            .max(without_overhead(kinds));
-        let of = |line: &Line| {
-            let growth = line
-                .growth
-                .filter(|it| it.bytes >= LEAST_RISE && !line.file.is_empty())?;
-            // A cache rounds up, which is not other memory.
-            let beside = most.saturating_sub(line.bytes);
-            let found = Self {
-                kind: String::new(),
-                line: Some(file_and_line(line)),
-                bytes: growth.bytes,
-                over_ms: growth.over_ms,
-                has_a_base: beside > (line.bytes / line.blocks.max(1)).saturating_mul(2),
-            };
-            (found.has_lasted() || (found.has_a_base && growth.is_even)).then_some(found)
+        let line = moment.leak.as_ref().filter(|it| !it.file.is_empty())?;
+        let rise = line.growth?;
+        let all = match trace.source {
+            Source::Pytorch => moment.live,
+            Source::Driver => without_overhead(kinds),
         };
-        let large = |it: &Self| it.bytes >= moment.live / 50;
-        moment
-            .lines
-            .iter()
-            .filter_map(of)
-            .filter(large)
-            .max_by_key(|it| it.bytes)
+        let two_blocks = (line.bytes / line.blocks.max(1)).saturating_mul(2);
+        let has_a_base = rise.is_at_work || all.saturating_sub(line.bytes) > two_blocks;
+        (has_a_base && is_much(rise.bytes, moment.live)).then(|| Self {
+            kind: String::new(),
+            line: Some(line.clone()),
+            bytes: rise.bytes,
+            over_ms: rise.over_ms,
+            has_a_base,
+        })
     }
 
     /// What was growing on the card at `end_ms`, if that came to much.
@@ -153,7 +146,7 @@ impl Growth {
         let points: Vec<Point> = samples.iter().map(point).collect();
         let climb = growth::climb(&points, end_ms as f64)?;
         let (first, last) = (&samples[climb.first], &samples[climb.last]);
-        if climb.steps < LEAST_STEPS || climb.bytes < LEAST_RISE.max(last.used / 100) {
+        if climb.steps < LEAST_STEPS || !is_much(climb.bytes, last.used) {
             return None;
         }
         let rise = |(kind, bytes): &(&String, &u64)| {
@@ -190,6 +183,10 @@ impl Growth {
             over_ms,
         })
     }
+}
+
+fn is_much(rise: u64, whole: u64) -> bool {
+    rise >= LEAST_RISE.max(whole / 100)
 }
 
 fn without_overhead(kinds: &BytesByKind) -> u64 {

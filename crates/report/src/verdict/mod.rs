@@ -20,12 +20,12 @@ pub mod text;
 mod waiting;
 mod wording;
 
-use crate::{Device, Exit, Report};
+use crate::{Device, Exit, RefusalGroup, Report};
 use serde::Serialize;
 use vramcap_core::units::{Human, check_group_name};
 
 use evidence::Evidence;
-pub use outcome::may_have_given_up;
+pub use outcome::{may_have_given_up, overflow};
 use shortage::Shortage;
 pub use sizes::HEADROOM;
 use step::{Advice, Step};
@@ -161,9 +161,25 @@ pub fn fatal_need(report: &Report) -> Option<(&Device, u64)> {
     standing_shortage(report).map(|(shortage, _)| (shortage.device, shortage.need))
 }
 
-/// The latest refusal that may have done harm. Only each process's last one is looked at, since a
-/// process that is refused again has outlived the refusals before.
+/// The refusals after which a process was not seen to work on, the latest first.
+pub fn final_refusals(report: &Report) -> impl Iterator<Item = &RefusalGroup> {
+    let is_last = |it: &Shortage| {
+        report.died_out_of_memory.contains(&it.refusal.pid) || !evidence::worked_on(it)
+    };
+    each_last(report).filter(is_last).map(|it| it.refusal)
+}
+
+/// The latest refusal that may have done harm.
 fn standing_shortage(report: &Report) -> Option<(Shortage<'_>, Evidence)> {
+    each_last(report).find_map(|shortage| {
+        let evidence = Evidence::of(&shortage);
+        (evidence != Evidence::Harmless).then_some((shortage, evidence))
+    })
+}
+
+/// Each process's last refusal that was not made good, the latest first. A process that is refused
+/// again has outlived the refusals before.
+fn each_last(report: &Report) -> impl Iterator<Item = Shortage<'_>> {
     let on_each_card = report.devices.iter().flat_map(|device| {
         device
             .refusal_groups
@@ -175,15 +191,10 @@ fn standing_shortage(report: &Report) -> Option<(Shortage<'_>, Evidence)> {
         .collect();
     standing.sort_by_key(|(_, group)| group.last_ms);
     let mut seen = std::collections::BTreeSet::new();
-    let each_last = standing
+    standing
         .into_iter()
         .rev()
-        .filter(|(_, it)| seen.insert(it.pid));
-    each_last
+        .filter(move |(_, it)| seen.insert(it.pid))
         .take(MOST_PROCESSES)
-        .find_map(|(device, refusal)| {
-            let shortage = Shortage::new(report, device, refusal);
-            let evidence = Evidence::of(&shortage);
-            (evidence != Evidence::Harmless).then_some((shortage, evidence))
-        })
+        .map(move |(device, refusal)| Shortage::new(report, device, refusal))
 }

@@ -8,7 +8,7 @@ use super::asker::Asker;
 use super::leak::Growth;
 use super::sizes::{self, AMPLE_SPILL, HEADROOM};
 use super::step::{Advice, Flag, Step};
-use super::text::{Span, asked, asker, counted, ending, file_and_line, largest_lines};
+use super::text::{Span, asked, asker, counted, ending, file_and_line, largest_lines, parts};
 use super::{Cause, Verdict};
 
 pub fn without_shortage(report: &Report) -> Verdict {
@@ -46,9 +46,11 @@ pub fn without_shortage(report: &Report) -> Verdict {
             None => ("Lately", &trace.latest),
             Some(_) => ("At the peak", &trace.peak),
         };
-        verdict
-            .facts
-            .extend(largest_lines(moment).map(|it| format!("{when}, {it}")));
+        verdict.facts.extend(
+            largest_lines(moment)
+                .chain(parts(moment))
+                .map(|it| format!("{when}, {it}")),
+        );
     }
     if let Some(exit) = report.exit.filter(|it| *it != Exit::Code(0)) {
         add_failure(&mut verdict, report, exit);
@@ -225,7 +227,7 @@ fn spilled(device: &Device) -> Verdict {
     }
 }
 
-/// The part of the peak that was certainly on the card, unless it overflowed.
+/// The part of the peak that was seen to go to the card, unless it overflowed.
 fn resident_peak(device: &Device) -> u64 {
     let held = |kind: Kind| {
         device
@@ -235,10 +237,7 @@ fn resident_peak(device: &Device) -> u64 {
             .copied()
             .unwrap_or(0)
     };
-    let is_guessed = device
-        .overhead_methods
-        .iter()
-        .any(|it| *it != OverheadMethod::PerProcess);
+    let is_guessed = device.overhead_methods.contains(&OverheadMethod::Fixed);
     let guessed = if is_guessed { held(Kind::Overhead) } else { 0 };
     device
         .peak
@@ -248,7 +247,7 @@ fn resident_peak(device: &Device) -> u64 {
 
 /// What WSL's driver granted beyond the card. Elsewhere, a job that got what other programs held at
 /// its start shows only that they gave it back.
-fn overflow(device: &Device) -> u64 {
+pub fn overflow(device: &Device) -> u64 {
     let others = device
         .others
         .filter(|_| device.may_be_wsl() && device.headroom == 0);

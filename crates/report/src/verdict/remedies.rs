@@ -88,7 +88,7 @@ pub fn with_the_programs_part(it: &Shortage, mut steps: Vec<Step>) -> Vec<Step> 
         steps.push(Advice::ExpandableSegmentsIfUnused { more_than }.into());
     }
     if is_pytorch || !steps.iter().any(|step| step.sure) {
-        steps.push(Advice::NeedLess(it.asker).into());
+        steps.push(it.need_less().into());
     }
     if is_pytorch && it.device.traces.is_empty() {
         steps.push(Advice::Trace.into());

@@ -5,7 +5,7 @@ use vramcap_core::units::{Kind, MIB};
 use super::asker::Asker;
 use super::leak::Growth;
 use super::levels::Levels;
-use super::step::Need;
+use super::step::{Advice, Need};
 use crate::{Device, LimitChange, Moment, Neighbour, RefusalGroup, Report, Source, Trace};
 
 pub const PAGE: u64 = 2 * MIB;
@@ -129,6 +129,12 @@ impl<'a> Shortage<'a> {
     pub fn by_pytorch(&self) -> Option<&Moment> {
         let (trace, moment) = self.failure?;
         (trace.source == Source::Pytorch).then_some(moment)
+    }
+
+    /// How the program could do with less.
+    pub fn need_less(&self) -> Advice {
+        let largest = self.by_pytorch().and_then(Moment::largest_part);
+        largest.map_or(Advice::NeedLess(self.asker), Advice::Shrink)
     }
 
     pub fn is_of_kind(&self, kind: Kind) -> bool {

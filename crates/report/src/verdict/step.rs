@@ -3,6 +3,7 @@
 use vramcap_core::settings::Key;
 
 use super::asker::Asker;
+use crate::Part;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
@@ -88,6 +89,7 @@ pub enum Advice {
 
     // The program itself.
     NeedLess(Asker),
+    Shrink(Part),
     SmallerWeights,
     CheckTheSize {
         is_traced: bool,
@@ -99,6 +101,7 @@ pub enum Advice {
     },
     PinLess,
     FixTheLine(String),
+    DropTheGraph(String),
     RestartWhenUnhealthy {
         has_group: bool,
     },

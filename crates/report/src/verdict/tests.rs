@@ -13,8 +13,7 @@ const CONTEXT: u64 = 300;
 /// A job that holds `held` MiB of one kind beside its context, and then fails.
 fn job(kind: Kind, held: u64) -> Report {
     let kinds = [(Kind::Overhead, CONTEXT), (kind, held)];
-    let mut device = Device::default();
-    device.snapshot = Snapshot {
+    let snapshot = Snapshot {
         uuid: "GPU-0".into(),
         real_total: CARD * MIB,
         limit: CARD * MIB,
@@ -22,6 +21,10 @@ fn job(kind: Kind, held: u64) -> Report {
         peak: (CONTEXT + held) * MIB,
         others: Some(0),
         ..Snapshot::default()
+    };
+    let mut device = Device {
+        snapshot,
+        ..Device::default()
     };
     device.peak_makeup.by_kind = kinds
         .map(|(kind, mib)| (kind.name().into(), mib * MIB))

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Exit, Holder, Line, Moment, Neighbour, RefusalGroup, Refuser};
+use super::asker::Asker;
+use crate::{Exit, Holder, Line, Moment, Neighbour, Part, RefusalGroup, Refuser, Rise};
 use vramcap_core::group::UNNAMED_PREFIX;
 use vramcap_core::ledger::UNKNOWN;
 use vramcap_core::units::{Asked, Human, abridged};
@@ -71,6 +72,8 @@ pub fn member(refusal: &RefusalGroup) -> String {
 pub fn asker(refusal: &RefusalGroup) -> String {
     if refusal.caller == UNKNOWN || refusal.caller == refusal.process {
         member(refusal)
+    } else if Asker::of(refusal) == Asker::PyTorch {
+        format!("PyTorch in {}", member(refusal))
     } else {
         format!("{} in {}", refusal.caller, member(refusal))
     }
@@ -118,6 +121,41 @@ pub fn file_and_line(line: &Line) -> String {
     }
 }
 
+/// As in `16 MiB a turn`. A report of 0.1 has no turns, and gets a rate.
+pub fn pace(rise: Rise) -> String {
+    match rise.bytes.checked_div(rise.turns) {
+        Some(bytes) => format!("{} a turn", Human(bytes)),
+        None => rate(rise.bytes, rise.over_ms),
+    }
+}
+
+/// As in `app.py:12, app.py:20`, innermost first.
+pub fn callers(line: &Line) -> String {
+    let each = line.callers.iter();
+    let each = each.map(|it| format!("{}:{}", it.file, it.line));
+    each.collect::<Vec<_>>().join(", ")
+}
+
+/// As in `app.py:5 (called from app.py:12)`.
+pub fn with_callers(line: &Line) -> String {
+    match line.callers.is_empty() {
+        true => file_and_line(line),
+        false => format!("{} (called from {})", file_and_line(line), callers(line)),
+    }
+}
+
+/// As in `PyTorch's tensors were: weights 2 GiB, activations 1 GiB.`, the largest first.
+pub fn parts(moment: &Moment) -> Option<String> {
+    let mut parts = Vec::from_iter(moment.parts.as_ref()?.iter().filter(|it| *it.1 > 0));
+    parts.sort_by_key(|(_, bytes)| std::cmp::Reverse(**bytes));
+    let is_telling = parts.iter().any(|(part, _)| **part != Part::Other);
+    let each = parts
+        .iter()
+        .map(|(part, bytes)| format!("{} {}", part.name(), Human(**bytes)));
+    let each: Vec<String> = each.collect();
+    is_telling.then(|| format!("PyTorch's tensors were: {}.", each.join(", ")))
+}
+
 /// A sentence for each of the few lines that hold the most.
 pub fn largest_lines(moment: &Moment) -> impl Iterator<Item = String> {
     let large = moment
@@ -126,9 +164,7 @@ pub fn largest_lines(moment: &Moment) -> impl Iterator<Item = String> {
         .take(3)
         .filter(|it| it.bytes >= moment.live / 50);
     large.map(|line| {
-        let growth = line
-            .growth
-            .map(|it| format!(", and grew at {}", rate(it.bytes, it.over_ms)));
+        let growth = line.growth.map(|it| format!(", and grew by {}", pace(it)));
         let end = if line.code.is_empty() {
             ".".into()
         } else {
@@ -137,7 +173,7 @@ pub fn largest_lines(moment: &Moment) -> impl Iterator<Item = String> {
         let (size, blocks) = (Human(line.bytes), counted(line.blocks, "block"));
         format!(
             "{} held {size} in {blocks}{}{end}",
-            file_and_line(line),
+            with_callers(line),
             growth.unwrap_or_default()
         )
     })

@@ -8,6 +8,7 @@ use vramcap_core::units::{Human, Size};
 
 use super::asker::Asker;
 use super::step::{Advice, Command, Flag, Need, Step};
+use crate::Part;
 
 const EXPANDABLE: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
 const LEAK: &str = "If it never levels off it is a leak, which outgrows any setting";
@@ -79,7 +80,11 @@ fn words(advice: &Advice) -> String {
             Human(*alone)
         ),
 
-        NeedLess(Asker::PyTorch) => "To need less: use a smaller batch (`vramcap fit --vary` finds the largest that fits), mixed precision or gradient checkpointing.".into(),
+        Shrink(Part::Activations) => "Activations are the largest part: use a smaller batch (`vramcap fit --vary` finds the largest that fits) or gradient checkpointing, and `torch.no_grad()` where nothing is trained.".into(),
+        Shrink(Part::Optimizer) => "The optimiser's state is the largest part: use a smaller optimiser, such as 8-bit Adam or Adafactor, or train fewer weights, as LoRA does.".into(),
+        Shrink(Part::Gradients) => "Gradients are the largest part: train fewer weights, as LoRA does, or keep them in 16 bits.".into(),
+        Shrink(Part::Weights) => "Weights are the largest part: load them in 16 bits or quantised, or spread them over several cards.".into(),
+        Shrink(Part::Other) | NeedLess(Asker::PyTorch) => "To need less: use a smaller batch (`vramcap fit --vary` finds the largest that fits), mixed precision or gradient checkpointing.".into(),
         NeedLess(Asker::TensorRt) => "To need less: stream the weights (TensorRT's weight streaming), quantise, or use a smaller batch or shape range.".into(),
         NeedLess(Asker::Ggml) => "To need less: use a shorter context, fewer layers on the GPU, or a smaller quantisation.".into(),
         NeedLess(Asker::Other) => "To need less: use a smaller batch or input, or quantise the model; TensorRT also has weight streaming.".into(),
@@ -95,6 +100,7 @@ fn words(advice: &Advice) -> String {
         ),
         PinLess => "No setting of vramcap gives more. Pin less (PyTorch: pin_memory=False), or give the host or container more memory; WSL allows little to be pinned.".into(),
         FixTheLine(line) => format!("{LEAK}: free what {line} allocates, or stop keeping it."),
+        DropTheGraph(line) => format!("Keep `.item()` or `.detach()` of what comes from {line}, or run that under `torch.no_grad()` if nothing is trained there."),
         RestartWhenUnhealthy { has_group: true } => format!("{LEAK}: restart it when `vramcap health` fails for its group; {TRACE}."),
         RestartWhenUnhealthy { has_group: false } => format!("{LEAK}: run it with `--group NAME`, and restart it when `vramcap health NAME` fails; {TRACE}."),
 
