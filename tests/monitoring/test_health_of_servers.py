@@ -8,6 +8,7 @@ from support import MIB, ROOT, VRAMCAP, wait_until
 from support.cards import LINUX, every_kind
 from support.clients import pytorch
 from support.groups import get, kill, serving
+from support.jobs import job
 
 
 def healthz(server, query=""):
@@ -26,6 +27,17 @@ def test_a_group_whose_server_has_died_is_unhealthy_by_name(bench, kind):
         assert (healthz(server, "?group=llm"), healthz(server)) == (503, 200)
         bench.capped(group="llm")
         assert healthz(server, "?group=llm") == 200
+
+
+@pytest.mark.parametrize("later", [[], ["hold=2", "hold=2"]], ids=["dies of it", "works on"])
+def test_a_worker_that_dies_of_a_refusal_is_missed_until_another_comes(bench, later):
+    bench.configure(group="llm", limit="1GiB").capped().alloc(64 * MIB)
+    bench.vramcap("run", "--", *job("probe=2000", *later, "exit=1"))
+    said = bench.vramcap("health", "llm")
+    is_lost = "ended after it was refused 1.95 GiB" in said.stdout
+    assert (said.returncode, is_lost) == (not later, not later), said.stdout
+    bench.capped()
+    assert bench.vramcap("health", "llm").returncode == 0
 
 
 def test_every_probe_of_the_examples_names_its_group():

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use vramcap_core::history::{LONGEST_WINDOW_S, Refusals, grower};
 use vramcap_core::ledger::{CardEntry, Ledger};
 use vramcap_core::units::Human;
-use vramcap_report::Snapshot;
+use vramcap_report::verdict::final_refusals;
+use vramcap_report::{RefusalGroup, Report, Snapshot};
 
 use super::forecast;
 use super::snapshot::Group;
@@ -62,6 +63,9 @@ pub struct Checkup {
     pub unrecovered_seconds: usize,
     /// Why it is unhealthy.
     pub complaint: Option<String>,
+    /// The member that ended straight after a refusal, until another takes its place.
+    #[serde(default)]
+    pub lost_worker: Option<String>,
 }
 
 impl Checkup {
@@ -71,6 +75,9 @@ impl Checkup {
         if self.group.workers_have_ended {
             self.healthy = false;
             self.complaint = Some("every process that used the GPU has ended".into());
+        } else if let Some(lost) = self.lost_worker.as_ref().filter(|_| self.healthy) {
+            self.healthy = false;
+            self.complaint = Some(format!("{lost}, and no process has taken its place"));
         }
     }
 }
@@ -132,6 +139,7 @@ impl Rule {
             healthy: complaint.is_none(),
             unrecovered_seconds,
             complaint,
+            lost_worker: lost_worker(ledger),
         })
     }
 
@@ -163,6 +171,25 @@ impl Rule {
             device.index
         ))
     }
+}
+
+fn lost_worker(ledger: &Ledger) -> Option<String> {
+    let members = ledger.members();
+    let has_ended = |it: &RefusalGroup| {
+        it.last_ms >= members.newest_worker_ms() && members.iter().all(|one| one.pid() != it.pid)
+    };
+    // Most groups have no such refusal, and a report is dear.
+    let cards = ledger.cards().all().into_iter();
+    cards
+        .flat_map(|it| Refusals(ledger).groups(it.id))
+        .find(has_ended)?;
+    let report = Report::of(ledger).ok()?;
+    let refusal = final_refusals(&report).find(|it| has_ended(it))?;
+    Some(format!(
+        "{} ended after it was refused {}",
+        member(refusal),
+        asked(refusal)
+    ))
 }
 
 fn latest_refusal(ledger: &Ledger) -> Option<String> {

@@ -17,6 +17,8 @@ record! {
     struct Everybody in MEMBERS {
         /// Nonzero once a member has had a context.
         has_had_context: Word,
+        /// When a member last got its first context, counted from the ledger's start.
+        newest_worker_ms: Word,
     }
 }
 
@@ -130,6 +132,12 @@ impl<'a> Members<'a> {
         everybody.has_had_context.get() != 0 && !self.iter().any(|it| it.has_context())
     }
 
+    /// When a member last got its first context, counted from the ledger's start.
+    pub fn newest_worker_ms(&self) -> u64 {
+        let everybody: &Everybody = self.0.store.only();
+        everybody.newest_worker_ms.get()
+    }
+
     /// How many processes have ever joined.
     pub fn ever(&self) -> u64 {
         self.0.store.ever_joined()
@@ -202,6 +210,10 @@ impl<'a> Member<'a> {
 
     pub(crate) fn note_context(&self) {
         let everybody: &Everybody = self.ledger.store.only();
+        if !self.has_context() {
+            let now_ms = self.ledger.store.elapsed_us() / 1000;
+            everybody.newest_worker_ms.raise(now_ms);
+        }
         self.stored().has_context.set(1);
         everybody.has_had_context.set(1);
     }
