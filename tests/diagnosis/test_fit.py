@@ -65,10 +65,12 @@ def test_a_try_that_hangs_is_killed_with_all_that_it_started(bench):
 
 def test_a_signal_ends_the_search_and_the_try(bench):
     command = [VRAMCAP, "fit", "--", *job("hang_unless=500")]
-    with subprocess.Popen(command, env=bench.environment(), cwd=bench.folder) as fitting:
+    pipe = {"stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=bench.environment(), cwd=bench.folder, **pipe) as fitting:
         wait_until(lambda: len(hung(bench)) == 2)
         fitting.terminate()
         assert fitting.wait() == -signal.SIGTERM
+        assert "cut short; it has succeeded with a peak of 500 MiB" in fitting.stderr.read()
     assert not any(Path("/proc", pid).exists() for pid in hung(bench))
 
 
@@ -102,8 +104,8 @@ def test_bad_flags_are_refused_before_any_try(bench, flags):
     assert not (bench.folder / "started").exists()
 
 
-def vary(bench, command, *flags):
-    flags = "--json", "--simulate", "rtx3060", *flags
+def vary(bench, command, *flags, card="rtx3060"):
+    flags = "--json", "--simulate", card, *flags
     ran = bench.vramcap("fit", *flags, "--", *command)
     return ran, json.loads(ran.stdout)
 
@@ -131,12 +133,38 @@ def test_a_range_that_all_fits_says_so(bench):
         (["hold={n}0000"], ["nothing in 2..99 fits", "even with n=2", "| job: step 1"]),
         (["hold={n}0", "bug_above=100"], ["not fail for lack of", "| a bug", "with n=2"]),
         (["hold={n}0", "exit=1"], ["not fail for lack of"]),
+        (["hold={n}", "look", "exit=1"], ["asks what is free and then fails, unrefused, with n=2"]),
+        (["probe=99999", "hold=2", "hold={n}", "bug_above=2"], ["not fail for lack of"]),
     ],
 )
 def test_no_value_comes_with_its_reason(bench, steps, said):
     ran, found = vary(bench, job(*steps), "--vary", "n=2..99")
     assert (ran.returncode, found["largest"]) == (1, None) and len(found["tries"]) <= 2
     assert all(words in ran.stderr for words in said), ran.stderr
+
+
+@pytest.mark.parametrize("launcher", ['"$@"; exit 0', '"$@" &'], ids=["waits", "leaves"])
+def test_a_worker_that_dies_fails_the_try_whatever_its_launcher_says(bench, launcher):
+    launch = "sh", "-c", launcher, "sh"
+    assert fit(bench, [*launch, *job("hold=10", "hold=1000")])[1] == 1010
+    flags = "--limit", "1010MiB", "--vary", "n=1..256"
+    assert vary(bench, [*launch, *job("hold={n}0")], *flags)[1]["largest"] == 81
+
+
+def test_what_overflows_on_wsl_does_not_fit(bench):
+    ran, found = vary(bench, job("hold={n}000"), "--vary", "n=1..100", card="rtx5070-wsl")
+    assert (found["largest"], found["fails_with"]) == (10, 11)
+    assert "more than the card had room for" in ran.stderr
+
+
+def test_a_context_alone_is_a_need(bench):
+    assert fit(bench.configure(sim_context="500MiB"), job())[1] == 500
+
+
+def test_a_job_that_cleans_up_after_a_refusal_has_failed_for_memory(bench):
+    assert fit(bench, job("hold_or_clean_up=500"))[1] == 500
+    ran, found = vary(bench, job("hold_or_clean_up={n}00"), "--limit", "1GiB", "--vary", "n=1..99")
+    assert found["largest"] == 8 and "is refused memory and later fails with n=9" in ran.stderr
 
 
 def test_a_program_that_looks_and_gives_up_has_failed_for_memory(bench):

@@ -65,12 +65,12 @@ def test_there_is_no_forecast_without_simulate(bench):
     assert ran.returncode == 0 and "forecast" not in ran.stdout + ran.stderr
 
 
-def test_the_headroom_that_a_search_suggests_keeps_the_margin(bench):
-    search = "--vary", "n=1000..30000", *take("{n}")[2:]
-    found, said = fit(bench, "l4", *search)
-    assert found["largest"] == 22_574 - 200
-    safer, said = fit(bench, "l4", "--headroom", said.split("--headroom ")[1].strip(), *search)
-    assert safer["largest"] < found["largest"] and "--headroom" not in said
+def test_one_search_also_gives_the_largest_value_that_keeps_the_margin(bench):
+    found, said = fit(bench, "l4", "--vary", "n=1000..30000", *take("{n}")[2:])
+    assert found["largest"] == 22_574 - 200 and len(found["tries"]) <= 8
+    # A block takes whole pages of 2 MiB.
+    safest = (found["largest"] - found["forecast"]["margin"] // MIB) // 2 * 2
+    assert found["largest_with_margin"] == safest and f"on this card is {safest}" in said
 
 
 @pytest.mark.clients

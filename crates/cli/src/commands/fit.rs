@@ -104,7 +104,12 @@ impl Fit {
             Err(Stop::CannotStart(error)) => {
                 return Ok(exit::could_not_start(&self.command[0], &error).into());
             }
-            Err(Stop::Signal(signal)) => return Ok(exit::end_as(Exit::Signal(signal))),
+            Err(Stop::Signal(signal)) => {
+                if let Some(bounds) = tries.bounds(self.vary.as_ref()) {
+                    say(format_args!("the search was cut short; {bounds}"));
+                }
+                return Ok(exit::end_as(Exit::Signal(signal)));
+            }
             Err(Stop::Error(error)) => return Err(error),
         };
         if let Some(report) = &mut report {

@@ -1,7 +1,7 @@
 //! What an answer from a simulated card means for a real one.
 
 use serde::Serialize;
-use vramcap_core::units::{Human, Kind, MIB, Size};
+use vramcap_core::units::{Human, Kind, MIB};
 use vramcap_report::{Device, Report};
 use vramcap_sim_card::{MODELS, Model};
 
@@ -86,16 +86,34 @@ impl Forecast {
         };
         let forecast = Self::of(held, fullest, &report.notes);
         forecast.say();
-        let withheld = fullest.others.unwrap_or(0);
-        let unused = fullest.real_total.saturating_sub(withheld + forecast.need);
-        if matches!(answer, Answer::Value { .. }) && unused < forecast.margin {
-            say(format_args!(
-                "that value leaves no room for the margin on this card: for one that does, \
-                 search again with --headroom {}",
-                Size::Bytes(forecast.margin)
-            ));
+        if let Answer::Value {
+            largest_with_margin,
+            ..
+        } = answer
+        {
+            match largest_with_margin {
+                Some(value) => say(format_args!(
+                    "the largest value that keeps the margin free on this card is {value}"
+                )),
+                None => say("no value was found that keeps the margin free on this card"),
+            }
         }
         Some(forecast)
+    }
+
+    /// The margin for a try, unless its peak has left that much free.
+    pub fn margin_lacking(report: &Report) -> Option<u64> {
+        let fullest = report.devices.iter().max_by_key(|device| device.peak)?;
+        let margin = Self::of(fullest.peak, fullest, &report.notes).margin;
+        (!Self::leaves_free(report, margin)).then_some(margin)
+    }
+
+    pub fn leaves_free(report: &Report, bytes: u64) -> bool {
+        let taken = |it: &Device| it.peak + it.others.unwrap_or(0);
+        report
+            .devices
+            .iter()
+            .all(|it| taken(it) + bytes <= it.real_total)
     }
 
     fn of(held: u64, device: &Device, notes: &[String]) -> Self {

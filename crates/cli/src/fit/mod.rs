@@ -1,5 +1,6 @@
 //! Finding the smallest limit under which a command succeeds, or the largest value.
 
+mod failure;
 mod forecast;
 mod limit;
 mod search;

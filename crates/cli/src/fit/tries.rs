@@ -9,7 +9,8 @@ use vramcap_core::settings::{Key, Origin, Settings};
 use vramcap_core::units::{Human, Size};
 use vramcap_report::{Exit, Report};
 
-use super::{Vary, peak};
+use super::failure::{Failure, Sign};
+use super::{Vary, most, peak};
 use crate::job::{Hook, Job, Simulate};
 use crate::process::trial::{self, Capture, Outcome};
 use crate::reporting::inbox::Inbox;
@@ -36,7 +37,8 @@ impl<Cause: Into<anyhow::Error>> From<Cause> for Stop {
 pub enum Change<'a> {
     Nothing,
     Limit(u64),
-    Value(&'a Vary, u64),
+    /// With this much headroom, if any is given.
+    Value(&'a Vary, u64, Option<u64>),
 }
 
 #[derive(Serialize)]
@@ -45,6 +47,8 @@ pub struct Summary {
     limit: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     value: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    headroom: Option<u64>,
     passed: bool,
     exit: Exit,
     peak: u64,
@@ -53,8 +57,7 @@ pub struct Summary {
 
 pub struct Try {
     pub report: Report,
-    pub passed: bool,
-    pub timed_out: bool,
+    pub failure: Option<Failure>,
     pub took: Duration,
     /// How much of the peak it could have done without, where its framework has said.
     pub cache: Option<u64>,
@@ -68,8 +71,16 @@ impl Try {
         Some(peak.min(live.saturating_add(live / 40)))
     }
 
+    /// What ties its failure to memory, beside the report of a try that `passed`.
+    pub fn sign(&self, passed: Option<&Report>) -> Option<Sign> {
+        match most(&self.report, |it| it.refusals) == 0 && self.says_out_of_memory() {
+            true => Some(Sign::RanOut),
+            false => Sign::of(self.failure.as_ref()?, &self.report, passed),
+        }
+    }
+
     /// A framework with a limit of its own fails without asking the driver, and says so like this.
-    pub fn says_out_of_memory(&self) -> bool {
+    fn says_out_of_memory(&self) -> bool {
         let lines = self.output.tail(LINES_OF_A_FAILURE).unwrap_or_default();
         lines.iter().any(|it| it.contains("CUDA out of memory"))
     }
@@ -95,22 +106,62 @@ pub struct Tries<'a> {
 }
 
 impl Tries<'_> {
+    /// What the tries so far have shown, for a search that is cut short.
+    pub fn bounds(&self, vary: Option<&Vary>) -> Option<String> {
+        let those = |passed: bool| {
+            let all = self.done.iter();
+            all.filter(move |it| it.passed == passed && it.headroom.is_none())
+        };
+        let (passed, failed) = match vary {
+            Some(Vary { name, .. }) => {
+                let (values, spell) = (
+                    |passed| those(passed).filter_map(|it| it.value),
+                    |it| format!("{name}={it}"),
+                );
+                (
+                    values(true).max().map(spell),
+                    values(false).min().map(spell),
+                )
+            }
+            None => {
+                let limits = |passed| those(passed).filter_map(|it| it.limit);
+                let spell = |bytes| format!("--limit {}", Size::Bytes(bytes));
+                let first = those(true)
+                    .next()
+                    .map(|it| format!("a peak of {}", Human(it.peak)));
+                (
+                    limits(true).min().map(spell).or(first),
+                    limits(false).max().map(spell),
+                )
+            }
+        };
+        let failed = failed.map(|it| format!(", and has failed with {it}"));
+        Some(format!(
+            "it has succeeded with {}{}",
+            passed?,
+            failed.unwrap_or_default()
+        ))
+    }
+
     pub fn run(&mut self, change: Change, timeout: Option<Duration>) -> Result<Try, Stop> {
         let (mut settings, mut words) = (self.settings.clone(), self.command.to_vec());
         // A reserve above the limit that is being tried would be refused.
         settings.set(Key::Reserve, "none".as_ref(), Origin::Flag)?;
-        let (mut limit, mut value) = (None, None);
-        if let Change::Limit(bytes) = change {
-            let set = settings
-                .budget
-                .set(Key::Limit, &Size::Bytes(bytes).to_string());
-            set?;
-            settings.origins.insert(Key::Limit, Origin::Flag);
-            limit = Some(bytes);
+        let (limit, value, headroom) = match change {
+            Change::Nothing => (None, None, None),
+            Change::Limit(bytes) => (Some(bytes), None, None),
+            Change::Value(_, number, headroom) => (None, Some(number), headroom),
+        };
+        for (key, bytes) in [(Key::Limit, limit), (Key::Headroom, headroom)] {
+            if let Some(bytes) = bytes {
+                settings.budget.set(key, &Size::Bytes(bytes).to_string())?;
+                settings.origins.insert(key, Origin::Flag);
+            }
         }
-        let title = if let Change::Value(vary, number) = change {
-            (words, value) = (vary.put(number, &words), Some(number));
-            format!("{}={number}", vary.name)
+        let title = if let Change::Value(vary, number, _) = change {
+            words = vary.put(number, &words);
+            let margin = headroom.map_or("", |_| ", keeping the margin free");
+            format!("{}={number}{margin}", vary.name)
         } else {
             let under = settings.value(Key::Limit).unwrap_or_else(|| "none".into());
             format!("limit {}", under.display())
@@ -124,14 +175,18 @@ impl Tries<'_> {
         }
         say(format_args!("try {}, {title} ...", self.done.len() + 1));
         job.hand_over_on_request();
-        let (outcome, took) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
+        let (outcome, course) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
         let (exit, result) = match outcome {
             Outcome::Ended(exit) => (exit, ending(exit)),
             Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
             Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
         };
         let report = job.report(&words, Some(exit))?;
-        let (passed, peak) = (exit == Exit::Code(0), peak(&report));
+        let failure = match outcome {
+            Outcome::TimedOut => Some(Failure::TimedOut),
+            _ => Failure::of(&report, exit, &course),
+        };
+        let (passed, peak, took) = (failure.is_none(), peak(&report), course.took);
         let duration_ms = took.as_millis() as u64;
         for note in job.inbox().into_iter().flat_map(Inbox::notes) {
             if !self.shows_output && !self.notes_said.contains(&note) {
@@ -144,19 +199,21 @@ impl Tries<'_> {
             Span(duration_ms),
             Human(peak)
         ));
+        if let Some(remark) = failure.as_ref().and_then(|it| it.remark(exit)) {
+            say(format_args!("  that counts as a failure: {remark}"));
+        }
         self.done.push(Summary {
             limit,
             value,
+            headroom,
             passed,
             exit,
             peak,
             duration_ms,
         });
-        let timed_out = outcome == Outcome::TimedOut;
         Ok(Try {
             report,
-            passed,
-            timed_out,
+            failure,
             took,
             cache: job.inbox().and_then(Inbox::cache),
             output,

@@ -99,6 +99,8 @@ pub struct ValueSearch {
     passes: Vec<Point>,
     /// The lowest that failed.
     failure: Option<Point>,
+    /// A whole need above the range.
+    beyond: Option<Point>,
     /// How many tries have passed that the peaks before them said would not.
     surprises: u32,
     /// Whether a peak was held down by the room, and so says nothing of how much more would fit.
@@ -114,6 +116,7 @@ impl ValueSearch {
             high: vary.high,
             passes: Vec::new(),
             failure: None,
+            beyond: None,
             surprises: 0,
             was_tight: false,
             failures: 0,
@@ -124,7 +127,8 @@ impl ValueSearch {
     /// The largest value that the peaks so far say would fit.
     pub fn estimate(&self) -> Option<u64> {
         let (best, earlier) = self.passes.split_last()?;
-        let by_slope = earlier.last().and_then(|before| best.fills_at(*before));
+        let other = self.beyond.or(earlier.last().copied());
+        let by_slope = other.and_then(|other| best.fills_at(other));
         // As if all of the peak grew with the value, which errs on the low side.
         let (value, share) = (0, 0.0);
         let in_proportion = || best.fills_at(Point { value, share });
@@ -191,6 +195,12 @@ impl ValueSearch {
     pub fn failed(&mut self, value: u64, share: f64) {
         self.failure = Some(Point { value, share });
         (self.failures, self.has_just_failed) = (self.failures + 1, true);
+    }
+
+    /// Ends the range before a value that another search has seen take `share` of this one's room.
+    pub fn rule_out(&mut self, value: u64, share: f64) {
+        self.high = value.saturating_sub(1);
+        self.beyond = Some(Point { value, share });
     }
 
     pub fn lowest_failure(&self) -> Option<u64> {

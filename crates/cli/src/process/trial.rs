@@ -22,16 +22,27 @@ pub enum Outcome {
     Interrupted(c_int),
 }
 
-/// Runs `command`, with no input, until it and all its descendants have ended. Also says for how long
-/// it ran, leaving out time spent stopped, as by Ctrl-Z.
-pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outcome, Duration)> {
+/// What was seen of a trial beside its outcome.
+pub struct Course {
+    /// Without time spent stopped, as by Ctrl-Z.
+    pub took: Duration,
+    /// The command's own.
+    pub pid: u32,
+    /// How the first descendant that outlived the command failed.
+    pub crash: Option<Exit>,
+}
+
+/// Runs `command`, with no input, until it and all its descendants have ended.
+pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outcome, Course)> {
     command.stdin(Stdio::null());
     let mut supervisor = Supervisor::experiment_with(command)?;
+    let pid = supervisor.command() as u32;
     let (mut took, mut woke) = (Duration::ZERO, Instant::now());
     let outcome = loop {
         supervisor.reap();
         if let Some(exit) = supervisor.exit().filter(|_| !supervisor.has_orphans()) {
-            return Ok((Outcome::Ended(exit), took));
+            let crash = supervisor.crash();
+            return Ok((Outcome::Ended(exit), Course { took, pid, crash }));
         }
         let time_left = timeout.unwrap_or(Duration::MAX).saturating_sub(took);
         if time_left.is_zero() {
@@ -52,7 +63,8 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outco
         supervisor.next_signal(LONGEST_NAP);
         supervisor.reap();
     }
-    Ok((outcome, took))
+    let crash = None;
+    Ok((outcome, Course { took, pid, crash }))
 }
 
 /// Holds a trial's output. Unlike a pipe, it never fills up.
