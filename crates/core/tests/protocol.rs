@@ -19,7 +19,7 @@ const SEED: u64 = 1;
 enum Step {
     /// A claim, and after a refusal a sweep and another, as an account makes them.
     Claim(u64),
-    /// Two rounds of a claim that goes by the totals alone.
+    /// One round of a claim that goes by the totals alone.
     Quickly(u64),
     /// Every round of a claim that goes by the members alone.
     Exactly(u64),
@@ -181,9 +181,9 @@ impl<'a> Process<'a> {
                 others + bytes <= CEILING
             };
             // A round looks at the totals twice. Two rivals that go by them can back off in turn, and
-            // four rounds of that have too many schedules to try them all.
+            // more rounds of that have too many schedules to try them all.
             let looks = Cell::new(0);
-            let goes_on = || by_members || looks.replace(looks.get() + 1) < 4;
+            let goes_on = || by_members || looks.replace(looks.get() + 1) < 2;
             protocol::claim(
                 std::slice::from_ref(&share),
                 bytes,

@@ -51,25 +51,29 @@ fn is_another_version(pid: pid_t, library: &str) -> Option<bool> {
     if library.ends_with(" (deleted)") {
         return Some(!library.contains(embedded().version_folder));
     }
+    differs_from(embedded().preload, pid, library)
+}
+
+fn differs_from(ours: &[u8], pid: pid_t, library: &str) -> Option<bool> {
     // Through its root, since it may be in a container.
     let contents = fs::read(format!("/proc/{pid}/root{library}")).ok()?;
-    Some(contents != embedded().preload)
+    Some(contents != ours)
 }
 
 #[cfg(test)]
 mod tests {
     use std::process::{self, Command};
 
-    use super::is_another_version;
+    use super::differs_from;
 
     #[test]
     fn nothing_is_said_of_a_process_that_has_ended() {
         let mut child = Command::new("true").spawn().unwrap();
         child.wait().unwrap();
         assert_eq!(
-            is_another_version(process::id() as i32, "/bin/sh"),
+            differs_from(b"ours", process::id() as i32, "/bin/sh"),
             Some(true)
         );
-        assert_eq!(is_another_version(child.id() as i32, "/bin/sh"), None);
+        assert_eq!(differs_from(b"ours", child.id() as i32, "/bin/sh"), None);
     }
 }
