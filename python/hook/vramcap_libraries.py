@@ -38,7 +38,9 @@ class Libraries:
     def wrappers(self) -> dict[Any, Wrapper]:
         aten = self.torch.ops.aten
         transforms = aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default
-        solvers = [getattr(aten, name).default for name in SOLVER_OPERATORS.split()]
+        # Each version of PyTorch has only some of them.
+        names = [name for name in SOLVER_OPERATORS.split() if hasattr(aten, name)]
+        solvers = [getattr(aten, name).default for name in names]
         return {
             aten.convolution.default: self.convolve,
             aten.convolution_backward.default: self.convolve_backward,
