@@ -121,8 +121,13 @@ pub fn attributes(d: Driver, out: Out<KernelAttributes>, _function: Address) -> 
     let device = device::current(d)?;
     let capability = 10 * device::attribute(d, CAPABILITY_MAJOR, device)?
         + device::attribute(d, CAPABILITY_MINOR, device)?;
-    // PyTorch picks its kernels by this, and its wheels serve 8.9 with the code for 8.6.
-    let architecture = if capability == 89 { 86 } else { capability };
+    // PyTorch picks its kernels by this, and its wheels serve 8.9 with the code for 8.6, and
+    // 12.1 with that for 12.0.
+    let architecture = match capability {
+        89 => 86,
+        121 => 120,
+        other => other,
+    };
     Ok(out.set(KernelAttributes {
         max_threads: device::attribute(d, MAX_THREADS_PER_BLOCK, device)?,
         max_dynamic_shared: device::attribute(d, SHARED_PER_BLOCK, device)?,
