@@ -105,6 +105,9 @@ pub struct Device {
     /// What the latest to ask was told.
     #[serde(default)]
     pub last_free: Option<u64>,
+    /// On an integrated card, what the page cache held of the available memory at the latest refusal.
+    #[serde(default)]
+    pub page_cache: Option<u64>,
     /// Known only where something was refused, or the job waits; so is `user_limit`.
     #[serde(default)]
     pub neighbours: Vec<Neighbour>,
@@ -159,6 +162,7 @@ impl Device {
             holders: Peaks(card).holders(),
             first_look_ms,
             last_free,
+            page_cache: LimitHistory(card).page_cache(),
             ..Self::default()
         })
     }
@@ -178,7 +182,7 @@ impl Device {
 
     /// NVML has no figures by process there, and nobody knows how much host memory its driver offers.
     pub(crate) fn may_be_wsl(&self) -> bool {
-        self.overhead_methods.contains(&OverheadMethod::Measured)
+        !self.integrated && self.overhead_methods.contains(&OverheadMethod::Measured)
     }
 }
 

@@ -13,7 +13,7 @@ use super::remedies::{
 use super::shortage::{NOISE, Shortage};
 use super::step::{Advice, Flag, Step};
 use super::text::{OUT_OF_MEMORY, counted, holder, refuser, with_callers};
-use super::{Cause, Verdict, facts, spill};
+use super::{Cause, Verdict, facts, spill, unified};
 use crate::{BudgetLevel, Device, Refuser};
 
 /// A context or a module that fails with more than this free did not fail for lack of room.
@@ -182,7 +182,8 @@ fn too_large(it: &Shortage) -> Finding {
         None => "no setting fits it on this card",
     };
     let (size, card) = (Human(size), Human(card));
-    let reason = format!("one request of {size} is {relation} the whole card ({card}), so {so}");
+    let place = facts::place(it);
+    let reason = format!("one request of {size} is {relation} the whole {place} ({card}), so {so}");
     let steps = spill.into_iter().chain([it.need_less().into()]);
     (Cause::TooLarge, reason, steps.collect())
 }
@@ -321,7 +322,12 @@ fn managed(it: &Shortage) -> Finding {
     let reason = format!("managed memory counts in full, and it needs {need} of {room}");
     let flag = Flag::Setting(Key::Managed, "ignore".into());
     let ignore = Step::with([flag], Advice::IgnoreManaged).sure_if(!it.device.may_be_wsl());
-    let steps = higher_limit(it).into_iter().chain([ignore]);
+    // An integrated card has no other memory to move it to.
+    let other = match it.device.integrated {
+        true => it.need_less().into(),
+        false => ignore,
+    };
+    let steps = higher_limit(it).into_iter().chain([other]);
     (Cause::Managed, reason, steps.collect())
 }
 
@@ -381,6 +387,9 @@ fn pinned_host(it: &Shortage) -> Verdict {
 }
 
 fn unexplained(it: &Shortage) -> Verdict {
+    if let Some(verdict) = unified::page_cache(it) {
+        return verdict;
+    }
     let guess = match it.refusal.code {
         OUT_OF_MEMORY => Advice::LookForAnotherLimit,
         _ => Advice::LookForADriverFault,

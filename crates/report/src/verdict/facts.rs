@@ -77,6 +77,15 @@ pub fn where_to_find_the_size(asker: Asker) -> &'static str {
     }
 }
 
+/// Whose memory it is.
+pub fn place(it: &Shortage) -> &'static str {
+    if it.device.integrated {
+        "machine"
+    } else {
+        "card"
+    }
+}
+
 /// As in `the limit is 4 GiB`.
 pub fn bound(it: &Shortage) -> String {
     let room = Human(it.room);
@@ -84,7 +93,7 @@ pub fn bound(it: &Shortage) -> String {
         _ if it.levels.room().is_cut_by_reserves => {
             format!("other groups' reserves leave it {room}")
         }
-        Owner::Card => format!("the card has room for {room}"),
+        Owner::Card => format!("the {} has room for {room}", place(it)),
         Owner::Job | Owner::Process => format!("the limit is {room}"),
         Owner::Group(_) | Owner::User => format!("a budget that it shares leaves it {room}"),
     }

@@ -17,6 +17,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod unified;
 mod waiting;
 mod wording;
 
@@ -55,6 +56,7 @@ pub enum Cause {
     Growth,
     Filled,
     PinnedHost,
+    PageCache,
     Unknown,
     UnknownSize,
     Managed,
@@ -110,6 +112,7 @@ impl Verdict {
 
     fn of_shortage(shortage: &Shortage, evidence: Evidence) -> Self {
         let mut verdict = causes::verdict(shortage);
+        unified::amend(shortage, &mut verdict);
         if let Some(raise) = shortage.raise() {
             let (times, limit) = (
                 counted(shortage.device.refusals, "refusal"),

@@ -99,7 +99,9 @@ fn add_failure(verdict: &mut Verdict, report: &Report, exit: Exit) {
         _ => Advice::ReadItsOutput,
     };
     verdict.steps.insert(0, advice.into());
-    if let Some(device) = shown.filter(|it| it.last_free.is_some() && !report.show_spill) {
+    if let Some(device) =
+        shown.filter(|it| it.last_free.is_some() && !report.show_spill && !it.integrated)
+    {
         let ample = Flag::Setting(Key::Spill, Size::Bytes(AMPLE_SPILL).to_string());
         let flags = (device.spill == 0)
             .then_some(ample)

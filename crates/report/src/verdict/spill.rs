@@ -29,7 +29,9 @@ pub fn step(it: &Shortage) -> Option<Step> {
 
 /// For a request that this driver cannot spill, and another could.
 pub fn elsewhere(it: &Shortage) -> Option<Step> {
-    let is_the_drivers_lack = it.refusal.can_spill == Some(false) && it.is_within_reach_of_spill();
+    let is_the_drivers_lack = it.refusal.can_spill == Some(false)
+        && !it.device.integrated
+        && it.is_within_reach_of_spill();
     is_the_drivers_lack.then(|| Advice::SpillOnLinux(AMPLE_SPILL.max(it.device.spill)).into())
 }
 
@@ -37,7 +39,7 @@ pub fn elsewhere(it: &Shortage) -> Option<Step> {
 pub fn of_unknown_size(it: &Shortage) -> Option<Step> {
     let flag = Flag::Setting(Key::Spill, Size::Bytes(AMPLE_SPILL).to_string());
     let (need, may_lack_host_memory) = (Need::Unknown, true);
-    (it.device.spill == 0).then(|| {
+    (it.device.spill == 0 && !it.device.integrated).then(|| {
         Step::with(
             [flag],
             Advice::Spill {

@@ -40,6 +40,22 @@ pub enum Need {
     Unknown,
 }
 
+/// A program that is known to read `/proc/meminfo` on an integrated card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MeminfoReader {
+    LlamaCpp,
+    Vllm,
+}
+
+impl MeminfoReader {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::LlamaCpp => "llama.cpp",
+            Self::Vllm => "vLLM",
+        }
+    }
+}
+
 /// What a step does, with the figures that it names. Sizes are bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Advice {
@@ -83,6 +99,7 @@ pub enum Advice {
         needed: u64,
     },
     CloseOrLimitOthers,
+    DropThePageCache,
     CloseOthersIfItFits {
         alone: u64,
     },
@@ -100,6 +117,7 @@ pub enum Advice {
         more_than: u64,
     },
     PinLess,
+    GiveItsSize(Option<MeminfoReader>),
     FixTheLine(String),
     DropTheGraph(String),
     RestartWhenUnhealthy {

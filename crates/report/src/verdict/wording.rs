@@ -7,7 +7,7 @@ use vramcap_core::settings::{Key, SYSTEM_FILE};
 use vramcap_core::units::{Human, Size};
 
 use super::asker::Asker;
-use super::step::{Advice, Command, Flag, Need, Step};
+use super::step::{Advice, Command, Flag, MeminfoReader, Need, Step};
 use crate::Part;
 
 const EXPANDABLE: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
@@ -75,6 +75,7 @@ fn words(advice: &Advice) -> String {
         ),
         CloseOthers { needed } => format!("Or close them {CLOSE}: it needs at least {} back.", Human(*needed)),
         CloseOrLimitOthers => format!("Close them {CLOSE}, or give each a `--limit`."),
+        DropThePageCache => "The driver does not always take memory back from the page cache. Empty that, as root, and try again: `sync; echo 3 >/proc/sys/vm/drop_caches`.".into(),
         CloseOthersIfItFits { alone } => format!(
             "Closing other programs helps only if the whole is under {}. Headroom helps only a program that takes a share of the card's total.",
             Human(*alone)
@@ -99,6 +100,9 @@ fn words(advice: &Advice) -> String {
             Human(*more_than)
         ),
         PinLess => "No setting of vramcap gives more. Pin less (PyTorch: pin_memory=False), or give the host or container more memory; WSL allows little to be pinned.".into(),
+        GiveItsSize(Some(MeminfoReader::LlamaCpp)) => "Tell it how much to take: a shorter context (`--ctx-size`), or a smaller quantisation.".into(),
+        GiveItsSize(Some(MeminfoReader::Vllm)) => "Tell it how much to take: `--gpu-memory-utilization 0.85` or lower, or `--kv-cache-memory-bytes`.".into(),
+        GiveItsSize(None) => "If it has a setting for how much memory to take, use that: no limit changes /proc/meminfo.".into(),
         FixTheLine(line) => format!("{LEAK}: free what {line} allocates, or stop keeping it."),
         DropTheGraph(line) => format!("Keep `.item()` or `.detach()` of what comes from {line}, or run that under `torch.no_grad()` if nothing is trained there."),
         RestartWhenUnhealthy { has_group: true } => format!("{LEAK}: restart it when `vramcap health` fails for its group; {TRACE}."),
