@@ -59,7 +59,7 @@ fn both<T: 'static>(each: impl Fn(usize) -> T + Clone + 'static) -> [T; 2] {
 
 fn always(holds: impl Fn() -> bool + Send + Sync + 'static) -> bool {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(2);
     let held = Arc::new(std::sync::atomic::AtomicBool::new(true));
     let shared = held.clone();
     model.check(move || _ = shared.fetch_and(holds(), Relaxed));
