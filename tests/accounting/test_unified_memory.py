@@ -1,10 +1,12 @@
 """A card that shares the machine's memory: 110 GiB are available, and 100 of those are cached."""
 
 import json
+import re
 import shutil
 
 import pytest
-from support import GIB, MIB, OUT_OF_MEMORY, spark
+from support import GIB, MIB, OUT_OF_MEMORY, ROOT, spark
+from support.machine import PRELOAD, Machine
 from support.program import HOST_NUMA, OUT, allocation_properties, pool_properties
 from support.spark import CONTEXT, SPARK, TOTAL, meminfo
 from support.waiters import NO_ROOM, labels_in_queue, queued
@@ -170,3 +172,20 @@ def test_doctor_describes_the_machine(bench):
     assert device["integrated"] and device["per_process_figure"]
     assert (device["others"], device["shown"]) == (TOTAL - 110 * GIB, 102 * GIB)
     assert device["suggested_headroom"] == 8 * GIB
+
+
+def test_the_recipe_keeps_the_machine_alive_whoever_is_greedy(bench):
+    recipe = (ROOT / "docs/recipes.md").read_text().partition("## A DGX Spark or a Jetson")[2]
+    machine = Machine(spark.with_its_meminfo(bench))
+    machine.append("vramcap/config.toml", re.search(r"```toml\n(.*?)```", recipe, re.DOTALL)[1])
+    shutil.copy(bench.base["LD_PRELOAD"], bench.folder / "local/lib")
+    preloads = f"{PRELOAD}:/usr/local/lib/vramcap-sim-machine.so"
+    machine.append("security/pam_env.conf", f"LD_PRELOAD DEFAULT={preloads}")
+    alice = machine.start("ask", "alice")
+    assert not alice.gets(103 << 10) and alice.gets(60 << 10)
+    bob = machine.start("vramcap run --limit none --headroom 0 -- ask", "bob")
+    assert not bob.gets(42 << 10) and bob.gets(41 << 10)
+    for greedy in alice, bob:
+        while greedy.gets(64):
+            pass
+    assert 8 * GIB <= meminfo(bench.judge)["MemAvailable"] < 8 * GIB + 64 * MIB
