@@ -36,19 +36,25 @@ class Kept:
         self.began = self.rose = at
         self.turn_clock = self.rise_clock = clock
         self.longest_pause = 0
+        # The most that the whole program had held by the latest rise.
+        self.peak = 0
         # The rises after a model had run, and those after that or any other work.
         self.model_rises = self.work_rises = 0
         self.size = self.like_sizes = self.sizes = 0
 
-    def begin_turn(self, at: float, clock: int, ran_a_model: bool, worked: bool) -> None:
+    def begin_turn(self, at: float, clock: int, peak: int, ran_a_model: bool, worked: bool) -> None:
         self.turn_clock = clock
         if self.bytes > self.highest:
             self.longest_pause = max(self.longest_pause, clock - self.rise_clock)
             self.first_carried = self.first_carried or self.bytes
-            self.highest, self.rise_clock, self.rose = self.bytes, clock, at
+            self.highest, self.rise_clock, self.rose, self.peak = self.bytes, clock, at, peak
             self.rises += 1
             self.model_rises += ran_a_model
             self.work_rises += ran_a_model or worked
+
+    def carried(self) -> int:
+        """Leaves out what the turn under way has taken, which it may yet give back."""
+        return min(self.bytes, self.highest)
 
     def is_rising(self, clock: int) -> bool:
         """A cache that is full, and a loop that has ended, are overdue with their next rise."""
@@ -83,12 +89,12 @@ class Leak:
         largest = max(parts, key=lambda it: it.bytes)
         is_at_work = largest.work_rises >= LEAST_TURNS - 1
         return {
-            "bytes": sum(max(it.bytes - it.first_carried, 0) for it in parts),
+            "bytes": sum(max(it.carried() - it.first_carried, 0) for it in parts),
             "over_ms": max(round(1000 * (largest.rose - largest.began)), 1),
             "is_even": largest.like_sizes >= 0.8 * largest.sizes,
             # One operator may take several blocks, with no work between them.
-            "turns": largest.work_rises if is_at_work else largest.rises,
-            "is_at_work": is_at_work,
+            "turns": (largest.work_rises if is_at_work else largest.rises) - 1,
+            "is_at_work": is_at_work or self.is_by_graph,
             "is_by_graph": self.is_by_graph,
         }
 
@@ -97,7 +103,7 @@ class Loops:
     def __init__(self) -> None:
         self.blocks: dict[int, tuple[Site, int, Turn]] = {}
         self._kept: dict[object, Kept] = {}
-        self._clock = self._calls = self._model_clock = 0
+        self._clock = self._calls = self._model_clock = self._live = self._peak = 0
         # For the main thread and for the others: the call under way, its first site, and its turn.
         self._running: dict[str, tuple[tuple[Line, ...], Site | None, Turn]] = {}
         # The last two lines to give a block back, and when.
@@ -112,7 +118,8 @@ class Loops:
         if turn != kept.latest and not site.is_backward:
             worked = any(it != site.line and clock >= kept.turn_clock for it, clock in self._freed)
             kept.latest = turn
-            kept.begin_turn(at, self._clock, self._model_clock > kept.turn_clock, worked)
+            ran_a_model = self._model_clock > kept.turn_clock
+            kept.begin_turn(at, self._clock, self._peak, ran_a_model, worked)
         kept.like_sizes, kept.sizes = kept.like_sizes + (size == kept.size), kept.sizes + 1
         kept.size = size
         self._hold(kept, address, site, size, turn)
@@ -123,6 +130,7 @@ class Loops:
         site, size, turn = self.blocks.pop(address)
         kept = self._kept[site.place]
         kept.bytes, kept.blocks, site.blocks = kept.bytes - size, kept.blocks - 1, site.blocks - 1
+        self._live -= size
         kept.turns[turn] -= 1
         if not kept.turns[turn]:
             del kept.turns[turn]
@@ -130,21 +138,32 @@ class Loops:
         self._freed = [*others[-1:], (site.line, self._clock)]
 
     def catch_up(self, at: float, live: dict[int, tuple[Site, int]], has_missed: bool) -> None:
-        """Goes on from these blocks. Those that were not seen to be made count as one turn's."""
+        """Goes on from these blocks, some of which were not seen to be made."""
         for address in [key for key, it in self.blocks.items() if live.get(key) != it[:2]]:
             self.remove(address)
         self._calls += 1
+        inside_models = self._calls
         for address, (site, size) in live.items():
-            if address not in self.blocks:
-                self._hold(self._kept_by(site, at), address, site, size, (self._calls, 0))
+            if address in self.blocks:
+                continue
+            kept, call = self._kept_by(site, at), inside_models
+            # Inside a model, nothing tells the blocks of many calls from those of many layers.
+            if has_missed and not (site.is_in_model or site.is_backward):
+                call = self._calls = self._calls + 1
+                kept.begin_turn(at, self._clock, self._peak, ran_a_model=False, worked=True)
+            self._hold(kept, address, site, size, (call, 0))
         if has_missed:
-            self._running, self._has_missed = {}, True
+            # A call that was under way may still be, as a long `generate` is.
+            self._running = {key: (it[0], None, it[2]) for key, it in self._running.items()}
+            self._has_missed = True
 
     def _hold(self, kept: Kept, address: int, site: Site, size: int, turn: Turn) -> None:
         self.remove(address)
         self.blocks[address] = site, size, turn
         kept.bytes, kept.blocks, site.blocks = kept.bytes + size, kept.blocks + 1, site.blocks + 1
         kept.turns[turn] = kept.turns.get(turn, 0) + 1
+        self._live += size
+        self._peak = max(self._peak, self._live)
 
     def _kept_by(self, site: Site, at: float) -> Kept:
         kept = self._kept.get(site.place)
@@ -167,7 +186,7 @@ class Loops:
         self._running[thread] = site.call, first, turn
         return turn
 
-    def leak(self, graphs: Graphs | None = None) -> Leak | None:
+    def leak(self, refused: int = 0, graphs: Graphs | None = None) -> Leak | None:
         """`graphs` is known only at a failure. It tells many passes from one with many layers."""
         found = {it.site: it for it in self._kept.values() if self._leaks(it, graphs)}
         by_graph = dict.fromkeys(found, 0)
@@ -177,7 +196,9 @@ class Loops:
                 by_graph[first] += size
         if graphs and graphs.passes < LEAST_TURNS - 1:
             found = {site: it for site, it in found.items() if 2 * by_graph[site] < it.bytes}
-        if not found:
+        need = self._live + refused - sum(it.carried() for it in found.values())
+        # Where the rest needs more than ever fitted, this turn is too large, leak or no leak.
+        if not found or need > max(it.peak for it in found.values()):
             return None
         whole = sum(it.bytes for it in found.values())
         return Leak(found, 2 * sum(by_graph[site] for site in found) > whole)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_NODES = 200_000
+_saving_fields: dict[type, list[str]] = {}
 
 
 def _family(kind: Any) -> list[Any]:
@@ -66,9 +67,10 @@ class Graphs:
     """The autograd graphs that are alive. Only the thread that has failed may look at them."""
 
     def __init__(self, torch: Any) -> None:
-        # The blocks of the tensors that are part of a graph, and of those that are not.
+        # The blocks of Python's tensors, of those that are part of a graph, and those that graphs save.
+        self._named: set[int] = set()
         self.attached: set[int] = set()
-        self._detached: set[int] = set()
+        self._saved: set[int] = set()
         nodes = []
         with torch._C.DisableTorchFunction():
             for tensor in _instances([torch.Tensor]):
@@ -77,21 +79,43 @@ class Graphs:
                 except RuntimeError:
                     # A view whose base has been changed in place.
                     continue
-                (self._detached if node is None else self.attached).add(_address(tensor))
-                nodes += [node] * (node is not None)
-        uses = dict.fromkeys(nodes, 0)
-        nodes = list(uses)
-        while nodes and len(uses) < _MOST_NODES:
-            for node in {it for it, _ in nodes.pop().next_functions if it is not None}:
-                if node not in uses:
+                self._named.add(_address(tensor))
+                if node is not None:
+                    self.attached.add(_address(tensor))
                     nodes.append(node)
-                uses[node] = uses.get(node, 0) + 1
+            uses = dict.fromkeys(nodes, 0)
+            nodes = list(uses)
+            while nodes and len(uses) < _MOST_NODES:
+                saved = _saved_by(node := nodes.pop())
+                # The backward pass has been here, and has freed all that lies behind.
+                if saved and all(it is None for it in saved):
+                    continue
+                self._saved.update(_address(it) for it in saved if isinstance(it, torch.Tensor))
+                for earlier in {it for it, _ in node.next_functions if it is not None}:
+                    if earlier not in uses:
+                        nodes.append(earlier)
+                    uses[earlier] = uses.get(earlier, 0) + 1
+        if not hasattr(torch._C._autograd.SavedTensor, "data"):
+            self._saved = self.attached
         # A pass uses each weight once, so this is how many passes the graphs hold. A layer's input
         # may have several users in one pass, and is left out. A cast of a weight is not.
         self.passes = max((count for node, count in uses.items() if _is_weight(node)), default=0)
 
     def may_keep(self, address: int) -> bool:
-        return self.passes > 0 and address not in self._detached
+        return self.passes > 0 and (address in self._saved or address not in self._named)
+
+
+def _saved_by(node: Any) -> list[Any]:
+    """None stands for what is freed. Unlike `_saved_`, these fields run no hook of the program's."""
+    kind = type(node)
+    if kind not in _saving_fields:
+        _saving_fields[kind] = [it for it in dir(kind) if it.startswith("_raw_saved_")]
+    try:
+        fields = [getattr(node, it) for it in _saving_fields[kind]]
+    except RuntimeError:
+        return [None]
+    each = (it for field in fields for it in (field if isinstance(field, tuple) else [field]))
+    return [getattr(it, "data", it) for it in each]
 
 
 def _is_weight(node: Any) -> bool:

@@ -82,7 +82,7 @@ class Tally:
 
     def fail(self, at: float, site: Site, size: int, graphs: Graphs | None = None) -> None:
         self._failure = {
-            **self._describe(Moment(self), self.loops.leak(graphs)),
+            **self._describe(Moment(self), self.loops.leak(size, graphs)),
             "at_unix_ms": round(at * 1000),
             "request": _entry(site.users_lines, size, 1),
         }

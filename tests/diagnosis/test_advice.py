@@ -136,7 +136,8 @@ def test_a_leaking_triton_is_explained_and_helped_while_it_runs(bench, wsl):
             assert all(server.leak(16 * MIB)[0] == 200 for _ in range(20))
             # Before anything is refused. The tracer writes what it has several times a second.
             named = re.compile(
-                r"model\.py:24 holds grew steadily.*model\.py:24 held 320 MiB", re.DOTALL
+                r"model\.py:24 holds grew steadily.*:24 \(called from \S*model\.py:19\) held 320 MiB",
+                re.DOTALL,
             )
             wait_until(lambda: named.search(bench.vramcap("explain", "--group", "triton").stdout))
         wait_until(lambda: server.leak(16 * MIB)[0] != 200, 120)

@@ -44,8 +44,7 @@ impl Growth {
             let by_line = Self::of_line(trace, moment, &refusal.used_by_kind);
             let has_seen_most = moment.live > without_overhead(&refusal.used_by_kind) / 2;
             if by_line.is_some() || (has_seen_most && trace.source == Source::Pytorch) {
-                // A tensor that is joined on to is asked for anew, at about the size that it has.
-                return by_line.filter(|growth| refusal.size / 2 <= growth.bytes);
+                return by_line;
             }
         }
         let is_pytorch = asker == Asker::PyTorch;
@@ -116,17 +115,15 @@ impl Growth {
         (bytes as f64 * self.over_ms as f64 / self.bytes as f64) as u64
     }
 
-    /// What the tracer saw outlive the turns of a loop. A loop that does nothing else, and has
-    /// nothing beside it, is loading.
+    /// What the tracer saw outlive the turns of a loop. A loop that does nothing else is loading.
     fn of_line(trace: &Trace, moment: &Moment, kinds: &BytesByKind) -> Option<Self> {
         let line = moment.leak.as_ref().filter(|it| !it.file.is_empty())?;
         let rise = line.growth?;
-        let all = match trace.source {
-            Source::Pytorch => moment.live,
-            Source::Driver => without_overhead(kinds),
-        };
         let two_blocks = (line.bytes / line.blocks.max(1)).saturating_mul(2);
-        let has_a_base = rise.is_at_work || all.saturating_sub(line.bytes) > two_blocks;
+        // The driver does not see work that is done in memory which the program already has.
+        let may_work_unseen = trace.source == Source::Driver
+            && without_overhead(kinds).saturating_sub(line.bytes) > two_blocks;
+        let has_a_base = rise.is_at_work || may_work_unseen;
         (has_a_base && is_much(rise.bytes, moment.live)).then(|| Self {
             kind: String::new(),
             line: Some(line.clone()),
