@@ -46,12 +46,17 @@ class Bench:
     @cached_property
     def library(self):
         """The built libvramcap.so."""
-        return Path(installed("LD_PRELOAD").split(":")[0])
+        return Path(self.preload.replace("$PLATFORM/", ""))
+
+    @cached_property
+    def preload(self):
+        """The same as `run` names it, by a path that musl's loader does not find."""
+        return installed("LD_PRELOAD").split(":")[0]
 
     @cached_property
     def runtime_libraries(self):
         """The simulated runtime and cuBLAS, as a value for LD_PRELOAD."""
-        return installed("LD_PRELOAD").partition(":")[2]
+        return installed("LD_PRELOAD").partition(":")[2].replace("$PLATFORM/", "")
 
     @cached_property
     def card_libraries(self):

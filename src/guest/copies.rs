@@ -6,6 +6,8 @@
 use std::ffi::CStr;
 
 use once_cell::race::OnceBool;
+use vramcap_core::os;
+use vramcap_core::settings::STAND_BY_VARIABLE;
 
 use super::elf::{self, Object};
 
@@ -23,7 +25,12 @@ pub fn ahead() -> Option<&'static Object> {
 
 pub fn is_standing_by() -> bool {
     static IS_STANDING_BY: OnceBool = OnceBool::new();
-    IS_STANDING_BY.get_or_init(|| ahead().is_some())
+    IS_STANDING_BY.get_or_init(|| ahead().is_some() || is_told_to_stand_by())
+}
+
+/// The command reads the real figures in a child, which `/etc/ld.so.preload` reaches too.
+fn is_told_to_stand_by() -> bool {
+    !os::is_secure_exec() && std::env::var_os(STAND_BY_VARIABLE).is_some()
 }
 
 /// The acting copy's function of this name. None if this copy acts, or if that one lacks it.

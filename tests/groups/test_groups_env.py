@@ -7,11 +7,9 @@ from itertools import pairwise
 
 import pytest
 from support import DEPS, GIB, MIB, ROOT, VRAMCAP
-from support.cards import LINUX, every_kind
-from support.clients import PYTORCH
+from support.cards import LINUX
 from support.compile import FIXTURES
 from support.groups import assert_room, background, fixture, only_group, used
-from support.machine import Machine
 
 DEPLOY = ROOT / "examples/deploy"
 AWKWARD = 'it\'s "100%" $HOME `id` \\ ;\n*'
@@ -40,13 +38,13 @@ def test_sh_output_keeps_other_preloads_and_can_be_applied_twice(bench):
     shell = bench.execute(
         "sh", "-c", script, VRAMCAP, env=bench.environment(LD_PRELOAD="libm.so.6")
     )
-    assert shell.stdout == f"libm.so.6:{bench.library}\n"
+    assert shell.stdout == f"libm.so.6:{bench.preload}\n"
 
 
 def test_a_library_in_a_temporary_folder_gets_a_warning(bench):
     data = bench.folder / "data"
     lasting = bench.vramcap("env", env=bench.environment(XDG_DATA_HOME=data))
-    assert f"LD_PRELOAD={data}/vramcap/" in lasting.stdout and lasting.stderr == ""
+    assert f"LD_PRELOAD='{data}/vramcap/" in lasting.stdout and lasting.stderr == ""
     temporary = bench.vramcap("env", env=bench.environment(XDG_DATA_HOME=data, TMPDIR=data))
     assert "set XDG_DATA_HOME" in temporary.stderr
 
@@ -55,40 +53,36 @@ def test_systemd_output_escapes_what_systemd_would_expand(bench):
     lines = env(bench, "systemd", "--limit", "75%", "--log-file", f"/{AWKWARD}").splitlines()
     assert lines == [
         "[Service]",
-        f'Environment="LD_PRELOAD={bench.library}"',
+        f'ExecStartPre=test -r "{bench.library}"',
+        f'Environment="LD_PRELOAD={bench.preload}"',
         'Environment="VRAMCAP_LIMIT=75%%"',
         f'Environment="VRAMCAP_STATE_DIR={bench.state_dir}"',
         r'''Environment="VRAMCAP_LOG_FILE=/it's \"100%%\" $HOME `id` \\ ;\u000a*"''',
     ]
 
 
-def test_docker_output_mounts_every_path_that_it_names(bench):
-    config, reports = bench.folder / "config.toml", bench.folder / "reports"
-    config.write_text('limit = "1GiB"')
-    reports.mkdir()
-    words = env(bench, "docker", "--group", "team", "--config", config, "--report", reports / "r")
-    assert shlex.split(words) == words.split()
-    assert values_after("-v", words.split()) == [
-        f"{bench.library}:{bench.library}:ro",
-        f"{reports}:{reports}",
-        f"{bench.state_dir}:{bench.state_dir}",
-    ]
-    assert bench.state_dir.stat().st_mode & 0o777 == 0o700
-    config.unlink()
-    assert_room(bench.start("env", *values_after("-e", words.split())).use(), GIB)
-    assert only_group(bench)["name"] == "team"
+def test_a_container_is_not_given_the_whole_machine(bench):
+    refused = bench.vramcap("env", "--format", "docker", "--report", "/report.json")
+    assert refused.returncode == 125 and "cannot mount /" in refused.stderr
+    assert "/dev/shm" not in env(bench, "docker", "--limit", "1GiB")
 
 
-def test_docker_refuses_a_path_that_it_cannot_mount(bench):
-    refused = bench.vramcap("env", "--format", "docker", "--group", "a", "--state-dir", "x:y")
-    assert refused.returncode == 125 and "colon" in refused.stderr
-
-
-@pytest.mark.parametrize(("form", "flag"), [("mpirun", "-x"), ("docker", "-e")])
-def test_arguments_that_need_quotes_say_so(bench, form, flag):
-    printed = bench.vramcap("env", "--format", form, "--log-file", f"/var/{AWKWARD}")
+def test_arguments_that_need_quotes_say_so(bench):
+    printed = bench.vramcap("env", "--format", "mpirun", "--log-file", f"/var/{AWKWARD}")
     assert "eval" in printed.stderr
-    assert f"VRAMCAP_LOG_FILE=/var/{AWKWARD}" in values_after(flag, shlex.split(printed.stdout))
+    assert f"VRAMCAP_LOG_FILE=/var/{AWKWARD}" in values_after("-x", shlex.split(printed.stdout))
+
+
+@pytest.mark.parametrize("form", ["mpirun", "systemd"])
+def test_declared_groups_reach_a_process_that_has_no_file(bench, form):
+    config = bench.folder / "config.toml"
+    config.write_text('[group.team]\nlimit = "2GiB"\n[group."team/a"]\nadvertise = "1GiB"')
+    printed = env(bench, form, "--group", "team/a", "--config", config)
+    config.unlink()
+    lines = [it[13:-1] for it in printed.splitlines() if it.startswith("Environment=")]
+    program = bench.start("env", *values_after("-x", printed.split()), *lines).use()
+    assert program.info()[1] == GIB
+    assert_room(program, 2 * GIB)
 
 
 def test_mpirun_arguments_from_inside_a_run_need_no_quotes(bench):
@@ -96,21 +90,6 @@ def test_mpirun_arguments_from_inside_a_run_need_no_quotes(bench):
     printed = bench.vramcap(*outer, VRAMCAP, "env", "--format", "mpirun")
     assert "VRAMCAP_ENCLOSING" in values_after("-x", printed.stdout.split())
     assert printed.stderr == ""
-
-
-@pytest.mark.parametrize(
-    "info", ['{"SecurityOptions":["name=rootless"]}', '{"host":{"security":{"rootless":true}}}']
-)
-def test_docker_output_works_in_a_rootless_container(bench, info):
-    machine = Machine(LINUX.set_up(bench))
-    (bench.folder / "local/bin/docker").write_text(f"#!/bin/sh\necho '{info}'\n")
-    (bench.folder / "local/bin/docker").chmod(0o755)
-    words = machine.shell("vramcap env --format docker --group g --limit 1GiB", "alice").stdout
-    assert "--user" not in words
-    variables = shlex.join(values_after("-e", words.split()))
-    inside = machine.start(f"unshare --user --map-root-user env {variables} ask", "alice")
-    assert inside.ask(512) == (True, 1024)
-    assert [it["name"] for it in machine.status(user="alice")["groups"]] == ["g"]
 
 
 def test_status_and_doctor_name_a_member_with_another_versions_library(bench):
@@ -159,29 +138,6 @@ def test_the_triton_example_outlasts_its_launcher(bench, pids):
         assert server.wait(30) == 0
 
 
-@every_kind
-def test_the_slurm_example_gives_a_jobs_tasks_one_budget(bench, kind):
-    stand_in(bench, "srun", 'for task in 1 2 3 4; do "$@" & done; wait')
-    kind.set_up(bench, SLURM_JOB_ID=42)
-    with background(bench, DEPLOY / "slurm.sbatch", fixture(bench, "grab"), "done") as job:
-        assert all(job.stdout.readline() for _ in range(4))
-        assert 10 * GIB - 64 * MIB < used(bench) <= 10 * GIB
-        assert only_group(bench)["name"] == "slurm-42"
-
-
-def test_the_docker_example_passes_its_arguments_on_whole(bench):
-    stand_in(bench, "docker", 'printf "%s\\0" "$@"')
-    state_dir = bench.folder / AWKWARD
-    LINUX.set_up(bench, state_dir=state_dir)
-    words = bench.execute(DEPLOY / "docker.sh", "image", AWKWARD).stdout.split("\0")[:-1]
-    assert (words[0], words[-2:]) == ("run", ["image", AWKWARD])
-    assert f"{state_dir}:{state_dir}" in values_after("-v", words)
-    passed = values_after("-e", words)
-    # Docker gives a bare name the value that it has itself.
-    passed.remove("VRAMCAP_STATE_DIR")
-    assert_room(bench.start("env", *passed).use(), 8 * GIB - LINUX.context)
-
-
 def test_the_kai_example_turns_the_pods_portion_into_its_limit(bench):
     stand_in(bench, "unused", "")
     assert "GPU_PORTION" in bench.execute(DEPLOY / "kai.sh", "true").stderr
@@ -199,16 +155,3 @@ def test_the_jupyter_kernelspec_gives_its_notebooks_one_budget(bench):
     done = bench.execute(DEPS / "jupyter/bin/python", FIXTURES / "clients/notebooks.py")
     assert done.stdout.split() == ["ok", "OutOfMemory", "KeyboardInterrupt", "ok"], done.stderr
     assert bench.judge.figure("peak") == 7 * GIB + 2 * LINUX.context
-
-
-@pytest.mark.clients
-def test_pytorch_starts_as_the_user_that_docker_output_names(bench):
-    machine = Machine(bench)
-    words = shlex.split(machine.shell("vramcap env --format docker --group g", "alice").stdout)
-    user = values_after("--user", words)[0].partition(":")[0]
-    passed = [it for it in values_after("-e", words) if not it.startswith(("LD_", "VRAMCAP_"))]
-    # Out here, as in an image, that user has no entry in /etc/passwd.
-    as_user = "unshare", "--user", f"--map-user={user}", "env", "-i", f"TMPDIR={bench.folder}"
-    script = PYTORCH, "-B", "-c", "import getpass, torch._dynamo; getpass.getuser()"
-    assert "getpwuid" in bench.execute(*as_user, *script).stderr
-    assert bench.execute(*as_user, *passed, *script).returncode == 0

@@ -13,9 +13,9 @@ POLICY = ROOT / "examples/deploy/desktop.toml"
 
 
 def log_in_capped(machine):
-    """Takes the line from the recipe."""
-    (line,) = re.findall(r"`(LD_PRELOAD DEFAULT=\S+)`", (ROOT / "docs/recipes.md").read_text())
-    machine.append("security/pam_env.conf", line)
+    """As the recipe does."""
+    assert "`sudo vramcap preload on`" in (ROOT / "docs/recipes.md").read_text()
+    machine.shell("vramcap preload on", check=True)
 
 
 @pytest.fixture
@@ -134,8 +134,8 @@ def test_another_users_damaged_state_does_not_stop_the_reader(machine, damage):
 )
 def test_a_bad_policy_fails_closed(bench, text, cause):
     machine = Machine(bench)
-    machine.append("vramcap/config.toml", text)
     log_in_capped(machine)
+    machine.append("vramcap/config.toml", text)
     for script in ("ask", "vramcap run -- true", "VRAMCAP_CONFIG=/dev/null ask"):
         done = machine.shell(script, "bob")
         assert done.returncode != 0 and cause in done.stderr, done.stderr

@@ -91,3 +91,17 @@ def test_a_container_that_is_given_another_users_folder_does_not_start_a_second_
     machine.shell(f"mkdir {BOBS}; mount -t tmpfs -o mode=755 none {BOBS}", check=True)
     done = machine.shell("vramcap run --group g -- true", "bob")
     assert done.returncode == 125 and "belongs to another user" in done.stderr
+
+
+def test_a_group_on_overlayfs_has_one_budget(machine):
+    """That is what a container's root is."""
+    layers = "lowerdir=lower,upperdir=upper,workdir=work"
+    mount = f"cd /var/tmp; mkdir lower upper work state; mount -t overlay -o {layers} none state"
+    machine.shell(mount, check=True)
+    script = "vramcap run --group g --limit 2GiB --state-dir /var/tmp/state -- ask"
+    first = machine.start(script)
+    assert first.gets(1024)
+    second = machine.start(script)
+    assert not second.gets(1026) and second.gets(1024)
+    first.finish()
+    assert second.gets(1024)

@@ -33,6 +33,6 @@ check_cap() {
     as_user "$1" vramcap run --simulate 12GiB --limit 4GiB -- "$2" - "${@:3}" \
         <tests/install/probe.py
     local library
-    library=$(as_user "$1" vramcap env | sed -n 's/^export LD_PRELOAD=//p')
+    library=$(as_user "$1" vramcap env --format path)
     [[ -f $library && $library == "$work/$1/"* ]] || fail "vramcap env gave '$library'"
 }

@@ -48,7 +48,8 @@ assert len(ours) == 3 and all(Path.home() in path.parents for path in ours), our
 if sys.argv[1:] == ["--module"]:
     import vramcap
 
-    package, preload = Path(vramcap.__file__).parent, Path(os.environ["LD_PRELOAD"].split(":")[0])
+    package = Path(vramcap.__file__).parent
+    preload = Path(os.environ["LD_PRELOAD"].split(":")[0].replace("$PLATFORM/", ""))
     assert Path.home() in package.parents and (package / "py.typed").is_file()
     assert (Path(vramcap.get_include()) / "vramcap.h").is_file()
     assert (package / "libvramcap.so").read_bytes() == preload.read_bytes()

@@ -55,7 +55,9 @@ def test_the_commands_that_build_are_run_elsewhere():
 
 def shell_with_tools(bench):
     for name, command in TOOLS.items():
-        script = f"#!/bin/sh\nexec {shlex.join(map(str, command))}\n"
+        # `run` also asks Docker about its daemon and its containers.
+        only_run = '[ "$1" = run ] || exit 0\n' * (name == "docker")
+        script = f"#!/bin/sh\n{only_run}exec {shlex.join(map(str, command))}\n"
         (bench.folder / name).write_text(script)
         (bench.folder / name).chmod(0o755)
     environment = bench.environment(PATH=f"{bench.folder}:{BUILD}:{EXAMPLES}:{os.environ['PATH']}")

@@ -31,7 +31,7 @@ def test_arguments_streams_and_other_preloads_pass_through(bench):
     environment = bench.environment(LD_PRELOAD="libm.so.6")
     words = ["sh", "-c", script, "sh", "a b", "--limit", ""]
     done = bench.vramcap("run", "--limit", "1G", "--", *words, input="in|", env=environment)
-    assert done.stdout == f"in|a b|--limit||libm.so.6:{bench.library}|"
+    assert done.stdout == f"in|a b|--limit||libm.so.6:{bench.preload}|"
 
 
 def test_simulate_needs_no_driver_and_leaves_nothing_behind(bench):
@@ -92,7 +92,7 @@ def test_ignored_signals_stay_ignored(bench):
 def test_the_library_is_checked_before_the_start(bench):
     environment = bench.environment(XDG_DATA_HOME=bench.folder / "data")
     show = ["run", "--", "printenv", "LD_PRELOAD"]
-    library = Path(bench.vramcap(*show, env=environment).stdout.strip())
+    library = Path(bench.vramcap(*show, env=environment).stdout.strip().replace("$PLATFORM/", ""))
     library.write_bytes(b"damaged")
     assert bench.vramcap(*show, env=environment).stderr == ""
     assert library.read_bytes() == bench.library.read_bytes()

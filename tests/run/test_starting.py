@@ -1,4 +1,7 @@
-"""Every way to start a job, against every mishap: the job is capped, or CUDA does not start."""
+"""Every way to start a job, against every mishap: the job is capped, or CUDA does not start.
+
+tests/containers and tests/host do the same for containers, services and Slurm, with the real tools.
+"""
 
 import json
 import shlex
@@ -20,25 +23,18 @@ os.execvpe("ask", ["ask"], os.environ | {"LD_PRELOAD": path})"""
 WAYS = {
     "run": "vramcap run $FLAGS -- ask",
     "sh": 'eval "$(vramcap env $FLAGS)"; ask',
-    "systemd": "vramcap env --format systemd --group unit $FLAGS >~/unit; start-unit ~/unit ask",
-    "docker": "docker run $(vramcap env --format docker --group box $FLAGS) IMAGE ask",
     "mpirun": "mpirun $(vramcap env --format mpirun --group ranks $FLAGS) ask",
     "path": "LD_PRELOAD=$(vramcap env --format path) ask",
     "preload": f"LD_PRELOAD={PRELOAD} ask",
     "python": shlex.join([sys.executable, "-Sc", PYTHON]),
     "triton.sh": "triton.sh models",
-    "docker.sh": "docker.sh IMAGE ask",
     "kai.sh": "GPU_PORTION=0.7 kai.sh ask",
-    "slurm.sbatch": "SLURM_JOB_ID=1 slurm.sbatch ask",
     "kernel.json": KERNEL,
 }
-# A service, a container and a remote rank get neither the caller's variables nor their home.
+# A remote rank gets neither the caller's variables nor their home.
 ELSEWHERE = "unset VRAMCAP_LIMT VRAMCAP_HEADROOM; HOME=/; "
 STAND_INS = {
-    "start-unit": ELSEWHERE + """eval "exec env $(sed -n 's/^Environment=//p' "$1" | xargs) $2" """,
-    "docker": ELSEWHERE + 'until [ "$1" = ask ]; do [ "$1" = -e ] && export "$2"; shift; done; ask',
     "mpirun": ELSEWHERE + 'while [ "$1" = -x ]; do export "$2"; shift 2; done; ask',
-    "srun": 'exec "$@"',
     "python3": "exec ask",
     "python": "exec ask",
 }
@@ -64,7 +60,7 @@ def machine(bench):
     for name, script in STAND_INS.items():
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
-    for name in filter(lambda name: name.endswith((".sh", ".sbatch")), WAYS):
+    for name in filter(lambda name: name.endswith(".sh"), WAYS):
         shutil.copy(DEPLOY / name, programs)
     machine.shell(f"mkdir -p ~/.config/vramcap; echo 'limit = \"8GiB\"' >{FILE}", check=True)
     return machine

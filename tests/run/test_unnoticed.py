@@ -20,12 +20,11 @@ from pathlib import Path
 from signal import SIGCONT, SIGHUP, SIGINT, SIGRTMAX, SIGRTMIN, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1
 
 import pytest
-from support import DEPS, GIB, VRAMCAP, wait_until
+from support import GIB, VRAMCAP, images, wait_until
 from support.compile import FIXTURES, compile_program, cuda_headers, link_driver
 
 SOURCES = FIXTURES / "unnoticed"
 SIGNALS = [sys.executable, "-S", SOURCES / "signals.py"]
-MUSL = DEPS / "musl/lib/ld-musl-x86_64.so.1"
 PATIENCE = 30
 
 
@@ -158,10 +157,7 @@ def sanitized(kind, *flags, arguments=()):
 
 
 def musl_program(_=None):
-    if not MUSL.exists():
-        pytest.skip("musl's loader is fetched from Debian")
-    link = ["-nodefaultlibs", MUSL, f"-Wl,--dynamic-linker={MUSL}", "-Wl,--as-needed"]
-    return [compile_program(SOURCES / "hello.c", *link)]
+    return [images.musl_program()]
 
 
 def habit(name):
@@ -341,9 +337,14 @@ def test_address_sanitizer_starts_under_a_bare_preload(bench, start):
     assert job.finish()[::2] == (["hello"], 0)
 
 
-def test_a_musl_program_that_a_glibc_one_starts_needs_the_preload_taken_away(start):
-    assert start(*run(), "env", *musl_program()).finish()[::2] == ([], 127)
-    assert start(*run(), "env", "-u", "LD_PRELOAD", *musl_program()).finish() == (["hello"], "", 0)
+@pytest.mark.parametrize("flags", [[], ["--simulate", "12GiB"]], ids=["plain", "simulated"])
+def test_a_musl_program_that_a_script_starts_runs(start, flags):
+    assert start(*run(*flags), "env", *musl_program()).finish() == (["hello"], "", 0)
+
+
+def test_a_musl_program_runs_in_a_shell_that_env_has_capped(start):
+    script = 'eval "$("$0" env --limit 4GiB)"; "$1"'
+    assert start("sh", "-c", script, VRAMCAP, *musl_program()).finish()[::2] == (["hello"], 0)
 
 
 def test_what_a_musl_program_starts_is_capped(bench):

@@ -55,7 +55,8 @@ def test_cuda_11_fails_cleanly(bench):
 def test_a_nested_run_keeps_the_runtime_behind_the_shims(bench, inner):
     def preloads(*launcher):
         environment = bench.base | {"LD_PRELOAD": "libm.so.6"}
-        return bench.execute(*launcher, "printenv", "LD_PRELOAD", env=environment).stdout.strip()
+        printed = bench.execute(*launcher, "printenv", "LD_PRELOAD", env=environment).stdout
+        return printed.strip().replace("$PLATFORM/", "")
 
     expected = f"libm.so.6:{bench.library}:{bench.runtime_libraries}"
     assert preloads(*SIMULATED) == preloads(*SIMULATED, *under_run(*inner)) == expected

@@ -6,11 +6,12 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from support import VRAMCAP, wait_until
+from support import BUILD, DEPS, ROOT, VRAMCAP, wait_until
 from support.groups import fixture
 from support.program import Program
 
@@ -19,6 +20,8 @@ THREE_USERS = USERS | {"chen": 51003}
 COMMAND, PRELOAD = "/usr/local/bin/vramcap", "/usr/local/lib/libvramcap.so"
 MOUNTS = """set -e
 cp -a /etc "$1/etc"; mount --bind "$1/etc" /etc; mount --bind "$1/local" /usr/local
+# Root's `status --all-users` would find the groups of the tests that run beside this one.
+exec 3<"$1"; mount -t tmpfs none "$2"; mkdir -p "$1"; mount -c --rbind /proc/self/fd/3 "$1"; exec 3<&-
 for folder in /home /dev/shm /var/tmp; do mount -t tmpfs -o mode=1777 none $folder; done
 echo ready; read -r _"""
 
@@ -46,9 +49,23 @@ class Asker(Program):
 
 class Machine:
     def __init__(self, bench):
+        self.furnish(bench)
+        tests = Path(tempfile.gettempdir())
+        if any(tests in it.parents for it in (ROOT, BUILD, DEPS)):
+            tests = bench.folder.parent
+        mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", str(bench.folder), str(tests)]
+        holder = Program(mounts, self.environment)
+        bench.programs.append(holder)
+        assert holder.process.stdout.readline() == "ready\n", holder.stderr()
+        self.holder, self.etc = holder.process.pid, bench.folder / "etc"
+        self.enter = ["nsenter", "--mount", f"--target={holder.process.pid}"]
+        self.add_users()
+
+    def furnish(self, bench):
+        """Fills the folder that becomes /usr/local."""
         if os.geteuid() or bench.execute("unshare", "--mount", "true").returncode:
             pytest.skip("needs root, and a mount namespace")
-        self.bench, self.etc, local = bench, bench.folder / "etc", bench.folder / "local"
+        self.bench, local = bench, bench.folder / "local"
         shutil.copytree(bench.card_libraries, local / "card")
         (local / "bin").mkdir()
         (local / "lib").mkdir()
@@ -64,12 +81,8 @@ class Machine:
             if name.startswith("VRAMCAP_SIM_")
         }
         self.environment = self.variables | {"PATH": "/usr/local/bin:/usr/bin:/usr/sbin:/bin"}
-        mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", str(bench.folder)]
-        holder = Program(mounts, self.environment)
-        bench.programs.append(holder)
-        assert holder.process.stdout.readline() == "ready\n", holder.stderr()
-        self.holder = holder.process.pid
-        self.enter = ["nsenter", "--mount", f"--target={holder.process.pid}"]
+
+    def add_users(self):
         self.environment["HOME"] = "/home/root"
         self.shell("mkdir -m 700 /home/root", check=True)
         for name, number in THREE_USERS.items():

@@ -2,6 +2,7 @@
 
 mod cards;
 mod commands;
+mod container;
 mod doctor;
 mod exit;
 mod explain;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::{Pending, Reader};
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+pub const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 /// The order in which `nvidia-smi` numbers the cards. CUDA's default puts the fastest first.
-const BY_BUS: (&str, &str) = ("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+const BY_BUS: (&str, &str) = (DEVICE_ORDER, "PCI_BUS_ID");
 
 /// The UUID that each number in `CUDA_VISIBLE_DEVICES` stands for, in the order of the bus.
 pub struct Numbering(Vec<String>);

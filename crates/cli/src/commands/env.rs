@@ -3,16 +3,16 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
-use vramcap_core::os;
-use vramcap_core::settings::{ENV_FAILED_VARIABLE, Key, Origin, Settings};
-use vramcap_core::store::StateDir;
+use vramcap_core::settings::{ENV_FAILED_VARIABLE, Key, Settings};
 
+use crate::container::{self, Needs, cdi};
 use crate::flags::SettingFlags;
-use crate::preload::libraries;
+use crate::preload::libraries::{self, Wish};
+use crate::preload::preloadable;
 use crate::stderr::say;
 
 /// Print the variables that cap a program, for a launcher that `run` cannot wrap
@@ -22,6 +22,7 @@ Examples:
   eval \"$(vramcap env --group desk --limit 8GiB)\"
   vramcap env --format systemd --group triton --limit 75% > triton.service.d/vramcap.conf
   docker run --gpus all $(vramcap env --format docker --group triton --limit 8GiB) IMAGE
+  vramcap env --format cdi > /etc/cdi/vramcap.json
   mpirun -n 4 $(vramcap env --format mpirun --group job --limit 8GiB) ./server
 
 Without --group, each process gets the whole limit to itself. After an error, what is printed keeps
@@ -40,8 +41,14 @@ enum Format {
     Sh,
     /// A drop-in for a service
     Systemd,
-    /// Arguments for `docker run`, with the mounts
+    /// Arguments for `docker run`
     Docker,
+    /// Arguments for `podman run`
+    Podman,
+    /// Arguments for `apptainer exec` or `run`
+    Apptainer,
+    /// A CDI spec, with a device for the group, or else for each declared one
+    Cdi,
     /// Arguments for Open MPI's `mpirun`
     Mpirun,
     /// The path of the library alone, for LD_PRELOAD
@@ -72,14 +79,8 @@ impl Env {
     }
 
     fn render(&self) -> Result<String> {
-        let library = libraries::preload(libraries::Wish::Lasting)?;
-        if [
-            Path::new("/dev/shm"),
-            Path::new("/var/tmp"),
-            &std::env::temp_dir(),
-        ]
-        .contains(&library.ancestors().nth(3).unwrap_or(&library))
-        {
+        let library = libraries::preload(self.format.wish())?;
+        if libraries::is_temporary(&library) {
             say(format_args!(
                 "{library:?} is in a temporary folder; set XDG_DATA_HOME for a path that lasts"
             ));
@@ -95,7 +96,10 @@ impl Env {
             )),
             Format::Sh => sh(&settings()?, &library),
             Format::Systemd => systemd(&settings()?, &library),
-            Format::Docker => docker(settings()?, &library),
+            Format::Docker | Format::Podman | Format::Apptainer => {
+                Ok(command_line(&Needs::of(&settings()?, &library)?.flags()))
+            }
+            Format::Cdi => self.cdi(settings()?, &library),
             Format::Mpirun => mpirun(&settings()?, &library),
             // The library reads the settings itself, and refuses bad ones.
             Format::Path => {
@@ -106,12 +110,35 @@ impl Env {
             }
         }
     }
+
+    fn cdi(&self, settings: Settings, library: &Path) -> Result<String> {
+        let groups: Vec<String> = match settings.group {
+            Some(group) => vec![group],
+            None => settings.declared.into_keys().collect(),
+        };
+        ensure!(
+            !groups.is_empty(),
+            "a CDI device is a group: give --group, or declare one in a [group.NAME] table"
+        );
+        let needs = |group: String| {
+            let flags = [&self.settings.given[..], &[(Key::Group, (&group).into())]].concat();
+            Ok((group, Needs::of(&Settings::load(&flags)?, library)?))
+        };
+        cdi::spec(&groups.into_iter().map(needs).collect::<Result<Vec<_>>>()?)
+    }
 }
 
 impl Format {
+    fn wish(self) -> Wish {
+        match self {
+            Self::Systemd | Self::Cdi => Wish::Service,
+            _ => Wish::Lasting,
+        }
+    }
+
     /// Prints what keeps CUDA from starting: our library, told why; or else no visible device.
     fn print_failure(self) {
-        let library = libraries::preload(libraries::Wish::Lasting).ok();
+        let library = libraries::preload(self.wish()).ok();
         let path = library
             .as_ref()
             .and_then(|it| it.to_str())
@@ -143,10 +170,14 @@ impl Format {
                         format!("Environment={name}={}\n", value.replace('%', "%%"))
                     })
             }
-            Self::Docker => {
-                let mounted = path.map(|path| format!("-v {path}:{path}:ro "));
-                mounted.unwrap_or_default() + &each(|name, value| format!("-e {name}={value} "))
+            Self::Docker | Self::Podman | Self::Apptainer => {
+                let mounts = path.and_then(|it| container::library_flags(it.as_ref()).ok());
+                let variables = variables.iter().filter(|it| it.0 != "LD_PRELOAD");
+                let variables = variables.map(|(name, value)| format!("--env={name}={value}"));
+                Vec::from_iter(mounts.into_iter().flatten().chain(variables)).join(" ")
             }
+            // With no spec, the device is unknown, and a container that names it does not start.
+            Self::Cdi => return,
             Self::Mpirun => each(|name, value| format!("-x {name}={value} ")),
             Self::Path => library
                 .map(|it| it.display().to_string())
@@ -156,10 +187,11 @@ impl Format {
     }
 }
 
-fn variables(settings: &Settings, preload: OsString) -> Result<Vec<(String, String)>> {
-    let all = [("LD_PRELOAD".into(), preload)]
-        .into_iter()
-        .chain(settings.variables());
+fn variables(
+    settings: Vec<(String, OsString)>,
+    preload: OsString,
+) -> Result<Vec<(String, String)>> {
+    let all = [("LD_PRELOAD".into(), preload)].into_iter().chain(settings);
     all.map(|(name, value)| match value.into_string() {
         Ok(value) => Ok((name, value)),
         Err(value) => Err(anyhow!("{name} would be {value:?}, which is not UTF-8")),
@@ -168,7 +200,8 @@ fn variables(settings: &Settings, preload: OsString) -> Result<Vec<(String, Stri
 }
 
 fn sh(settings: &Settings, library: &Path) -> Result<String> {
-    let lines: Vec<String> = variables(settings, libraries::ld_preload(library))?
+    let preloads = preloadable::hidden_from_musl(&libraries::ld_preload(library));
+    let lines: Vec<String> = variables(settings.variables(), preloads)?
         .iter()
         .map(|(name, value)| format!("export {name}={}", shell_word(value)))
         .collect();
@@ -178,8 +211,8 @@ fn sh(settings: &Settings, library: &Path) -> Result<String> {
 fn systemd(settings: &Settings, library: &Path) -> Result<String> {
     if let Some(folder) = libraries::closed_to_others(library) {
         say(format_args!(
-            "a service of another user cannot enter {folder:?}, and would run uncapped; \
-             for one of those, set XDG_DATA_HOME=/usr/local/share"
+            "a service of another user cannot enter {folder:?}, and would not start; for one of \
+             those, run this command as root"
         ));
     }
     let escape = |character: char| match character {
@@ -189,97 +222,37 @@ fn systemd(settings: &Settings, library: &Path) -> Result<String> {
         _ => character.to_string(),
     };
     let mut text = String::from("[Service]");
-    for (name, value) in variables(settings, library.into())? {
-        let value: String = value.chars().map(escape).collect();
-        text += &format!("\nEnvironment=\"{name}={value}\"");
+    let escaped = |text: &str| text.chars().map(escape).collect::<String>();
+    // The loader would skip a library that the service cannot read, and let it run with no cap.
+    text += &format!(
+        "\nExecStartPre=test -r \"{}\"",
+        escaped(&library.to_string_lossy())
+    );
+    let preload = preloadable::hidden_from_musl(library.as_ref());
+    for (name, value) in variables(settings.variables_for_elsewhere(), preload)? {
+        text += &format!("\nEnvironment=\"{name}={}\"", escaped(&value));
     }
     Ok(text)
-}
-
-fn docker(mut settings: Settings, library: &Path) -> Result<String> {
-    let mut words = mount(library, ":ro")?.to_vec();
-    // The file's values are all among the variables, but for the groups that it declares.
-    settings.origins.remove(&Key::Config);
-    if let Some(file) = settings
-        .config
-        .as_ref()
-        .filter(|_| !settings.declared.is_empty())
-    {
-        words.extend(mount(file, ":ro")?);
-        settings.origins.insert(Key::Config, Origin::Flag);
-    }
-    let outputs = [&settings.report, &settings.log_file].into_iter().flatten();
-    let mut folders: Vec<&Path> = outputs
-        .filter_map(|file| file.parent())
-        .filter(|folder| *folder != Path::new("/dev"))
-        .collect();
-    if settings.group.is_some() {
-        // Docker would make a missing folder for root.
-        let state_dir = StateDir::new(&settings.state_dir);
-        let made = state_dir.make();
-        settings.state_dir = made
-            .with_context(|| format!("state_dir {:?}", state_dir.path()))?
-            .into();
-        folders.push(&settings.state_dir);
-        settings
-            .origins
-            .entry(Key::StateDir)
-            .or_insert(Origin::Flag);
-        // A group belongs to one user.
-        if os::user_id() != 0 && !is_docker_rootless() {
-            // SAFETY: getegid has no preconditions.
-            let group_id = unsafe { libc::getegid() };
-            words.extend(["--user".into(), format!("{}:{group_id}", os::user_id())]);
-            // The image has no such user. PyTorch would fail to look it up, and to write its caches.
-            let name = os::user_name(os::user_id());
-            words.extend(passed_by(
-                "-e",
-                vec![("USER".into(), name), ("HOME".into(), "/tmp".into())],
-            ));
-        }
-    }
-    folders.sort();
-    folders.dedup();
-    for folder in folders {
-        words.extend(mount(folder, "")?);
-    }
-    words.extend(passed_by("-e", variables(&settings, library.into())?));
-    Ok(command_line(&words))
-}
-
-/// There we are the container's root, and our own number is another user's. Podman may stand in.
-fn is_docker_rootless() -> bool {
-    let mut info = Command::new("docker");
-    let said = info.args(["info", "--format", "{{json .}}"]).output();
-    let said = said.map(|it| it.stdout).unwrap_or_default();
-    let said = String::from_utf8_lossy(&said);
-    said.contains("name=rootless") || said.contains(r#""rootless":true"#)
-}
-
-fn mount(path: &Path, options: &str) -> Result<[String; 2]> {
-    let text = path.to_string_lossy();
-    ensure!(
-        !text.contains(':') && path.parent().is_some(),
-        "docker cannot mount {path:?}: choose a folder other than /, with no colon in its path"
-    );
-    Ok(["-v".into(), format!("{text}:{text}{options}")])
 }
 
 fn mpirun(settings: &Settings, library: &Path) -> Result<String> {
     if settings.group.is_none() {
         say("without --group, each rank gets the whole limit to itself");
     }
-    let variables = variables(settings, libraries::ld_preload(library))?;
-    Ok(command_line(&passed_by("-x", variables)))
+    let variables = variables(
+        settings.variables_for_elsewhere(),
+        libraries::ld_preload(library),
+    )?;
+    Ok(command_line(&passed_on(variables)))
 }
 
-/// Given a name alone, both launchers pass on their own value, which then needs no quotes.
-fn passed_by(flag: &str, variables: Vec<(String, String)>) -> Vec<String> {
+/// Given a name alone, `mpirun` passes on its own value, which then needs no quotes.
+fn passed_on(variables: Vec<(String, String)>) -> Vec<String> {
     let pass = |(name, value): (String, String)| {
         let is_inherited = std::env::var(&name).is_ok_and(|own| own == value);
         let by_name = is_inherited && needs_quotes(&value);
         [
-            flag.into(),
+            "-x".into(),
             if by_name {
                 name
             } else {

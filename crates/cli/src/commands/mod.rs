@@ -6,6 +6,7 @@ mod explain;
 mod fit;
 mod health;
 mod manual;
+mod preload;
 mod run;
 mod serve;
 mod set;
@@ -49,6 +50,7 @@ enum Command {
     Fit(fit::Fit),
     Doctor(doctor::Doctor),
     Env(env::Env),
+    Preload(preload::Preload),
     Completions(manual::Completions),
     Man(manual::Man),
 }
@@ -66,6 +68,7 @@ impl Command {
             Self::Fit(command) => command.execute(),
             Self::Doctor(command) => command.execute(),
             Self::Env(command) => command.execute(),
+            Self::Preload(command) => command.execute(),
             Self::Completions(command) => command.execute(Cli::command()),
             Self::Man(command) => command.execute(Cli::command()),
         }

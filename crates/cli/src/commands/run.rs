@@ -18,7 +18,7 @@ use vramcap_report::{Exit, Report};
 use crate::cards::Reader;
 use crate::exit::{self, NO_ROOM, OWN_FAILURE};
 use crate::flags::{SettingFlags, durations};
-use crate::job::{Hook, Job, Simulate};
+use crate::job::{CardVariables, Hook, Job, Simulate};
 use crate::preload::preloadable;
 use crate::process;
 use crate::queue::{QueueFlags, QueuedJob};
@@ -46,6 +46,7 @@ pub const OWN_VARIABLES: [&str; 5] = [
 #[command(after_help = "\
 Examples:
   vramcap run --limit 8GiB -- python train.py
+  vramcap run --limit 8GiB -- docker run --rm --gpus all IMAGE tritonserver
   vramcap run --headroom 256MiB -- trtllm-build --checkpoint_dir ckpt
   vramcap run --group team/job --reserve 4GiB --limit 10GiB --queue -- python train.py
   vramcap run --gpus 1 --reserve 5GiB --preemptible --queue -- python sweep.py
@@ -186,15 +187,15 @@ impl Run {
         queued: Option<QueuedJob>,
     ) -> Result<(End, Vec<String>)> {
         let path = job.settings.report.as_deref();
-        if job.settings.log >= LogLevel::Warn {
+        if job.settings.log >= LogLevel::Warn && job.launch().is_none() {
             preloadable::warning(&self.command[0]).inspect(|warning| say(warning));
         }
-        let command = || {
-            let mut command = job.command(&self.command);
+        let command = |cards: CardVariables| {
+            let mut command = job.command_on(&self.command, cards)?;
             for name in OWN_VARIABLES {
                 command.env_remove(name);
             }
-            command
+            Ok(command)
         };
         thread::scope(|scope| {
             let (_running, ended) = mpsc::channel::<()>();

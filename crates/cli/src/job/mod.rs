@@ -26,7 +26,9 @@ pub use hook::Hook;
 pub use simulate::Simulate;
 
 use crate::cards::Reader;
+use crate::container::Launch;
 use crate::preload::libraries::{self, Wish};
+use crate::preload::preloadable;
 use crate::process::spawn_thread;
 use crate::reporting::inbox::Inbox;
 use crate::reporting::{neighbours, traces};
@@ -34,6 +36,9 @@ use crate::stderr::say;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const POLICY_PAUSE: Duration = Duration::from_millis(1100);
+
+/// The variables that tell a command which cards the queue has given it.
+pub type CardVariables<'a> = &'a [(&'static str, String)];
 
 /// Keeps the group alive, so that its ledger can be read however the command ends.
 pub struct Job {
@@ -50,6 +55,8 @@ pub struct Job {
     card_variables: Vec<(String, OsString)>,
     simulated_machine: Option<PathBuf>,
     inbox: Option<Inbox>,
+    /// For a command that starts a container.
+    launch: Option<Launch>,
     // After the ledgers: fields are dropped in order, and only a group that we have left can end.
     _leftovers: Leftovers,
 }
@@ -64,6 +71,7 @@ impl Job {
         settings.from_run.run = os::unique_number();
         check_outputs(&settings)?;
         let (policy, library) = (UserBudget::load()?, libraries::preload(Wish::Reachable)?);
+        let container = Launch::find(words, &settings, &policy)?;
         let nest = nesting::settle(&mut settings)?;
         let name = settings.group.clone().unwrap_or_default();
         let state_dir = StateDir::new(&settings.state_dir);
@@ -90,14 +98,21 @@ impl Job {
         if settings.report.is_some() {
             History(&chain.links[own].ledger).start_reporting();
         }
-        let handover = tell_descendants(&mut settings, &chain)?;
+        let handover = tell_descendants(&mut settings, &chain, container.is_some())?;
+        let launch = container.map(|it| Launch::prepare(it, &settings));
+        let launch = launch
+            .transpose()
+            .inspect_err(|_| handover.iter().for_each(|it| it.close()))?;
         let mut variables = settings.variables();
         variables.push((
             RUN_VARIABLE.into(),
             serde_json::to_string(&settings.from_run)?.into(),
         ));
         let preloads = libraries::ld_preload_with(&library, &simulate.runtime()?);
-        variables.push(("LD_PRELOAD".into(), preloads));
+        variables.push((
+            "LD_PRELOAD".into(),
+            preloadable::hidden_from_musl(&preloads),
+        ));
         Ok(Self {
             chain: Arc::new(chain),
             own,
@@ -108,6 +123,7 @@ impl Job {
             card_variables: simulate.variables(&card_folder)?,
             simulated_machine: simulate.machine()?,
             inbox: None,
+            launch,
             _leftovers: Leftovers {
                 state_dir: settings.state_dir.clone(),
                 card_folder,
@@ -117,12 +133,19 @@ impl Job {
     }
 
     pub fn with_hook(mut self, hook: Hook) -> Result<Self> {
-        self.inbox = hook.prepare(&self.settings, &mut self.variables)?;
+        match self.launch {
+            Some(_) => Launch::refuse_the_hook(hook.simulated || hook.trace)?,
+            None => self.inbox = hook.prepare(&self.settings, &mut self.variables)?,
+        }
         Ok(self)
     }
 
     pub fn inbox(&self) -> Option<&Inbox> {
         self.inbox.as_ref()
+    }
+
+    pub fn launch(&self) -> Option<&Launch> {
+        self.launch.as_ref()
     }
 
     pub fn chain(&self) -> &Arc<Chain> {
@@ -206,10 +229,22 @@ impl Job {
 
     /// `words` is the program and its arguments.
     pub fn command(&self, words: &[OsString]) -> Command {
+        if let Some(launch) = &self.launch {
+            return launch.command();
+        }
         let mut command = Command::new(&words[0]);
         let variables = self.variables.iter().chain(&self.card_variables);
         command.args(&words[1..]).envs(variables.cloned());
         command
+    }
+
+    pub fn command_on(&self, words: &[OsString], cards: CardVariables) -> Result<Command> {
+        if let Some(launch) = &self.launch {
+            return launch.command_on(cards);
+        }
+        let mut command = self.command(words);
+        command.envs(cards.iter().cloned());
+        Ok(command)
     }
 }
 
@@ -222,7 +257,11 @@ fn label(settings: &Settings, words: &[OsString]) -> Label {
 }
 
 /// Fills in `from_run`, and gives the handover that it names.
-fn tell_descendants(settings: &mut Settings, chain: &Chain) -> Result<Option<Arc<Handover>>> {
+fn tell_descendants(
+    settings: &mut Settings,
+    chain: &Chain,
+    is_container: bool,
+) -> Result<Option<Arc<Handover>>> {
     let has_changed_user = settings.former_user().is_some();
     let from_run = &mut settings.from_run;
     for parent in chain.with_role(Role::Group).skip(1) {
@@ -239,10 +278,13 @@ fn tell_descendants(settings: &mut Settings, chain: &Chain) -> Result<Option<Arc
         return Ok(None);
     }
     from_run.user = Some(os::outer_user_id());
-    // Only root's commands can change user. With no handover, one that does is told why it cannot start.
-    let handover = (from_run.user == Some(0))
-        .then(|| Handover::open().ok())
-        .flatten();
+    // Only a container, or root's command, can change user. One that finds no handover says so.
+    let handover = match is_container {
+        true => Handover::open_to_containers().ok(),
+        false => (from_run.user == Some(0))
+            .then(Handover::open)
+            .and_then(Result::ok),
+    };
     from_run.handover = handover.as_ref().map(|it| it.address.clone());
     Ok(handover.map(Arc::new))
 }
@@ -265,6 +307,7 @@ fn check_outputs(settings: &Settings) -> Result<()> {
 impl Drop for Job {
     fn drop(&mut self) {
         self.inbox.iter().for_each(Inbox::clear);
+        self.handover.iter().for_each(|it| it.close());
     }
 }
 

@@ -1,15 +1,15 @@
 //! Everything that can be seen of one user's groups, or as root of every user's.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use vramcap_core::group::{Queue, Scene, StepAside};
 use vramcap_core::ledger::Ledger;
 use vramcap_core::settings::{Key, Settings, UserBudget};
-use vramcap_core::store::{ROOT, StateDir, users_with_default_state};
+use vramcap_core::store::{ROOT, StateDir, state_dirs_of_all_users};
 use vramcap_core::units::{abridged, check_group_name, printable};
 use vramcap_core::{group, os};
 
@@ -57,6 +57,17 @@ pub struct User {
 }
 
 impl Listing {
+    /// A user may have several state folders. Under a budget, they all have the same queue's past.
+    fn add_user(&mut self, mut user: User) {
+        let Some(known) = self.users.iter_mut().find(|it| it.name == user.name) else {
+            return self.users.push(user);
+        };
+        known.queue.append(&mut user.queue);
+        if known.stepped_aside.is_empty() {
+            (known.stepped_aside, known.steps_aside) = (user.stepped_aside, user.steps_aside);
+        }
+    }
+
     /// A line for each group, and whether all are healthy.
     pub fn health(&self) -> (Vec<String>, bool) {
         let unhealthy = |name: &str, reason: &str| format!("{name}: unhealthy: {reason}");
@@ -266,11 +277,25 @@ impl Reader {
 
     fn of_everybody(&self, only: Option<&str>) -> Listing {
         let everybody = match self.is_state_dir_given {
-            true => users::with_state_in(&self.settings.state_dir),
-            false => users_with_default_state(),
+            true => {
+                let (folder, users) = (
+                    &self.settings.state_dir,
+                    users::with_state_in(&self.settings.state_dir),
+                );
+                users
+                    .into_iter()
+                    .map(|it| (it, Some(folder.clone())))
+                    .collect()
+            }
+            false => state_dirs_of_all_users(),
         };
         let answers: Vec<_> = std::thread::scope(|scope| {
-            let start = |user| (user, scope.spawn(move || self.of_user(user)));
+            let start = |(user, folder): (u32, Option<PathBuf>)| {
+                (
+                    user,
+                    scope.spawn(move || self.of_user(user, folder.as_deref())),
+                )
+            };
             let readers: Vec<_> = everybody.into_iter().map(start).collect();
             readers
                 .into_iter()
@@ -304,7 +329,7 @@ impl Reader {
             names.for_each(|name| name.clone_from(&user));
             all.groups.append(&mut own.groups);
             all.unreadable.append(&mut own.unreadable);
-            all.users.append(&mut own.users);
+            own.users.into_iter().for_each(|it| all.add_user(it));
         }
         if let Some(only) = only {
             all.groups.retain(|it| it.group.name == only);
@@ -321,30 +346,26 @@ impl Reader {
         all
     }
 
-    fn of_user(&self, user: u32) -> Result<Listing> {
+    /// With no `state_dir`, it is the user's default one.
+    fn of_user(&self, user: u32, state_dir: Option<&Path>) -> Result<Listing> {
         let mut arguments = [vec!["status".into(), "--json".into()], self.rule.flags()].concat();
-        arguments.extend(self.state_dir_flag());
+        arguments.extend(
+            state_dir
+                .into_iter()
+                .flat_map(|it| ["--state-dir".into(), it.into()]),
+        );
         let answer = users::run_as(user, &arguments)?;
         let mut listing: Listing = serde_json::from_str(&answer.stdout)
             .ok()
             .with_context(|| abridged(answer.stderr.trim()))?;
         // In a shared folder, the rest are other users', which their own readers list.
         let is_theirs = |name: &str| {
-            let folder = StateDir::new(&self.settings.state_dir)
-                .folder_of(name)
-                .symlink_metadata();
-            !self.is_state_dir_given || folder.is_ok_and(|it| it.uid() == user)
+            let found = state_dir.map(|it| StateDir::new(it).folder_of(name).symlink_metadata());
+            found.is_none_or(|found| found.is_ok_and(|it| it.uid() == user))
         };
         listing
             .unreadable
             .retain(|it| check_group_name(&it.name).is_ok_and(is_theirs));
         Ok(listing)
-    }
-
-    fn state_dir_flag(&self) -> Vec<OsString> {
-        let flag = ["--state-dir".into(), self.settings.state_dir.clone().into()];
-        flag.into_iter()
-            .filter(|_| self.is_state_dir_given)
-            .collect()
     }
 }

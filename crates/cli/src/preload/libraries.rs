@@ -2,13 +2,16 @@
 //!
 //! The folder is named for its contents, so a path once printed keeps working after an upgrade.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tempfile::NamedTempFile;
@@ -33,7 +36,14 @@ pub enum Wish {
     Lasting,
     /// Root's command may change user, and the loader skips a preload that it cannot read.
     Reachable,
+    /// Both: a service outlives every cleaning of /var/tmp, and may be another user's.
+    Service,
+    /// Root's own, as every program on the machine will load it.
+    Listed,
 }
+
+/// Every user can read these, and a service that is kept out of the homes too.
+const MACHINES_FOLDERS: [&str; 2] = ["/usr/local/lib/vramcap", "/var/lib/vramcap"];
 
 /// The path of `libvramcap.so`, which has been seen to load: the loader would only warn.
 pub fn preload(wish: Wish) -> Result<PathBuf> {
@@ -151,26 +161,57 @@ pub fn closed_to_others(path: &Path) -> Option<&Path> {
     path.ancestors().find(is_closed)
 }
 
-fn in_first_usable_folder<T>(wish: Wish, install: impl Fn(&Path) -> Result<T>) -> Result<T> {
+/// A folder for files that belong to no version, beside that of `library`.
+pub fn beside_versions(library: &Path, name: &str) -> Result<PathBuf> {
+    let folder = library.parent().unwrap_or(library).with_file_name(name);
+    make_folder(&folder).with_context(|| format!("cannot make {folder:?}"))?;
+    Ok(folder)
+}
+
+fn temporary_folders() -> [PathBuf; 3] {
+    ["/var/tmp".into(), env::temp_dir(), "/dev/shm".into()]
+}
+
+pub fn is_temporary(library: &Path) -> bool {
+    let around = library.ancestors().nth(3);
+    temporary_folders().iter().any(|it| Some(&**it) == around)
+}
+
+/// Where the libraries may go, the best place first.
+fn places(wish: Wish) -> Vec<PathBuf> {
     let absolute = |name| {
         env::var_os(name)
             .map(PathBuf::from)
             .filter(|path| path.is_absolute())
     };
-    let data = absolute("XDG_DATA_HOME").or_else(|| Some(absolute("HOME")?.join(".local/share")));
-    let shared = [
-        PathBuf::from("/var/tmp"),
-        env::temp_dir(),
-        PathBuf::from("/dev/shm"),
-    ];
-    let shared = shared.map(|folder| folder.join(format!("vramcap-lib-{}", os::user_id())));
-    let mut failures = Vec::new();
-    let own = data.map(|data| data.join("vramcap"));
-    let mut roots: Vec<PathBuf> = own.into_iter().chain(shared).collect();
-    if wish == Wish::Reachable && os::outer_user_id() == 0 {
-        roots.sort_by_key(|root| closed_to_others(root).is_some());
+    let chosen = absolute("XDG_DATA_HOME").map(|it| it.join("vramcap"));
+    let own = chosen
+        .clone()
+        .or_else(|| Some(absolute("HOME")?.join(".local/share/vramcap")));
+    // systemd's `StateDirectory=`, for a service whose user has no home. A list of several is no path.
+    let lasting = own
+        .into_iter()
+        .chain(absolute("STATE_DIRECTORY").map(|it| it.join("vramcap")));
+    let temporary = temporary_folders().map(|it| it.join(format!("vramcap-lib-{}", os::user_id())));
+    let (machines, is_root) = (
+        MACHINES_FOLDERS.map(PathBuf::from),
+        os::outer_user_id() == 0,
+    );
+    let mut places: Vec<PathBuf> = match wish {
+        Wish::Listed => machines.into(),
+        Wish::Service if is_root => chosen.into_iter().chain(machines).collect(),
+        Wish::Service => lasting.collect(),
+        Wish::Lasting | Wish::Reachable => lasting.chain(temporary).collect(),
+    };
+    if wish != Wish::Lasting && is_root {
+        places.sort_by_key(|it| closed_to_others(it).is_some());
     }
-    for root in roots {
+    places
+}
+
+fn in_first_usable_folder<T>(wish: Wish, install: impl Fn(&Path) -> Result<T>) -> Result<T> {
+    let mut failures = Vec::new();
+    for root in places(wish) {
         match prepare_folder(&root).and_then(|folder| install(&folder)) {
             Ok(installed) => return Ok(installed),
             Err(error) => failures.push(format!("{root:?}: {error:#}")),
@@ -178,6 +219,16 @@ fn in_first_usable_folder<T>(wish: Wish, install: impl Fn(&Path) -> Result<T>) -
     }
     Err(anyhow!("{}", failures.join("; ")))
         .context("no folder can hold the library; set XDG_DATA_HOME")
+}
+
+/// `systemd-tmpfiles --clean` deletes old files, but passes over a folder that is locked.
+fn keep_from_cleaning(folder: &Path) {
+    static LOCKED: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
+    if let (Ok(mut locked), Ok(opened)) = (LOCKED.lock(), File::open(folder)) {
+        // SAFETY: flock takes no pointers, and the descriptor is open.
+        unsafe { libc::flock(opened.as_raw_fd(), libc::LOCK_SH | libc::LOCK_NB) };
+        locked.insert(folder.into(), opened);
+    }
 }
 
 fn prepare_folder(root: &Path) -> Result<PathBuf> {
@@ -192,6 +243,7 @@ fn prepare_folder(root: &Path) -> Result<PathBuf> {
         found.uid() == os::user_id() && found.mode() & 0o022 == 0,
         "other users could change it"
     );
+    keep_from_cleaning(root);
     let folder = root.join(embedded().version_folder);
     make_folder(&folder)?;
     Ok(folder)
@@ -207,13 +259,20 @@ fn make_folder(path: &Path) -> std::io::Result<()> {
 }
 
 /// Renamed into place: writing over a library would crash the processes that have it mapped.
-fn write_unless_there(path: &Path, contents: &[u8]) -> Result<()> {
+pub fn write_unless_there(path: &Path, contents: &[u8]) -> Result<()> {
     if fs::read(path).is_ok_and(|found| found == contents) {
         return Ok(());
     }
     let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     draft.write_all(contents)?;
-    fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))?;
+    let mode = if contents.starts_with(b"\x7fELF") {
+        0o755
+    } else {
+        0o644
+    };
+    fs::set_permissions(&draft, fs::Permissions::from_mode(mode))?;
+    // A service or a container may need it first after a power cut.
+    draft.as_file().sync_all()?;
     Ok(draft.persist(path).map(drop)?)
 }
 

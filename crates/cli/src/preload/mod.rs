@@ -2,4 +2,5 @@
 
 pub mod embedded;
 pub mod libraries;
+pub mod machine;
 pub mod preloadable;

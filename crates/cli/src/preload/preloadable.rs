@@ -1,13 +1,12 @@
 //! Spots a program that the loader will not preload into, before it runs uncapped.
 
 use std::env;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::{File, Metadata};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use elf::abi::{DT_SONAME, PT_INTERP};
 use elf::endian::AnyEndian;
@@ -15,6 +14,7 @@ use elf::file::Class;
 use vramcap_core::os;
 use vramcap_core::processor::{ELF_MACHINE, PLATFORMS};
 
+use super::embedded::embedded;
 use super::libraries::PRELOAD_NAME;
 
 /// As deep as the kernel follows `#!` lines.
@@ -39,34 +39,23 @@ pub fn warning(program: &OsStr) -> Option<String> {
 /// musl's loader gives up on a program over a preload that needs glibc, but skips one that it cannot
 /// find. Only glibc's expands `$PLATFORM`, so with that in the path a musl program starts, and the
 /// glibc programs that it starts are capped.
-pub fn hide_from_musl(command: &mut Command) -> io::Result<()> {
-    let preloads = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD");
-    let Some((_, Some(preloads))) = preloads else {
-        return Ok(());
-    };
-    if !executed(command.get_program()).is_some_and(|path| needs_musl(&path)) {
-        return Ok(());
-    }
-    let mut preloads: Vec<PathBuf> = env::split_paths(preloads).collect();
-    let Some(ours) = preloads
-        .iter_mut()
-        .find(|path| path.ends_with(PRELOAD_NAME))
-    else {
-        return Ok(());
-    };
-    ours.pop();
-    for platform in PLATFORMS {
-        match symlink(".", ours.join(platform)) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
+pub fn hidden_from_musl(preloads: &OsStr) -> OsString {
+    let hide = |path: PathBuf| {
+        let (folder, name) = path.parent().zip(path.file_name())?;
+        if !folder.ends_with(embedded().version_folder) {
+            return None;
         }
-    }
-    ours.extend(["$PLATFORM", PRELOAD_NAME]);
-    command.env(
-        "LD_PRELOAD",
-        env::join_paths(preloads).map_err(io::Error::other)?,
-    );
-    Ok(())
+        PLATFORMS
+            .iter()
+            .for_each(|it| _ = symlink(".", folder.join(it)));
+        // glibc may know a platform that we do not, and would then skip the library too.
+        let library = folder.join("$PLATFORM").join(PRELOAD_NAME);
+        // SAFETY: when it is loaded, the library only reads the environment.
+        unsafe { libloading::Library::new(library) }.ok()?;
+        Some(folder.join("$PLATFORM").join(name))
+    };
+    let each = env::split_paths(preloads).map(|it| hide(it.clone()).unwrap_or(it));
+    env::join_paths(each).unwrap_or(preloads.into())
 }
 
 /// The file that the kernel will load for `program`.

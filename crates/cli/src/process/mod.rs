@@ -11,5 +11,5 @@ mod witness;
 
 pub use relay::Relayed;
 pub use signals::{HeldSignals, end_at_signals_as_pid_1, spawn_thread};
-pub use supervisor::{LONGEST_KILL, Supervisor};
+pub use supervisor::{LONGEST_KILL, Supervisor, is_a_crash};
 pub use witness::Witness;

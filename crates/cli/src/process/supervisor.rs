@@ -14,7 +14,6 @@ use vramcap_report::Exit;
 use super::relay::{Relay, Relayed};
 use super::signals::HeldSignals;
 use super::{descriptors, tree};
-use crate::preload::preloadable;
 
 const JOB_CONTROL: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, SIGCONT];
 /// A process that is stuck in the driver cannot be killed, and is given up on after this.
@@ -53,7 +52,6 @@ impl Supervisor {
         signals: &HeldSignals,
         may_start: impl FnOnce() -> bool,
     ) -> io::Result<Self> {
-        preloadable::hide_from_musl(&mut command)?;
         descriptors::keep_closed_streams_closed(&mut command);
         let (strangers, relay) = (tree::children(), Relay::start(&command));
         // The witnesses may have seen it, and would say that the command has had it.
@@ -68,8 +66,7 @@ impl Supervisor {
         )
     }
 
-    pub fn experiment_with(mut command: Command) -> io::Result<Self> {
-        preloadable::hide_from_musl(&mut command)?;
+    pub fn experiment_with(command: Command) -> io::Result<Self> {
         let signals = HeldSignals::hold_all_but(&JOB_CONTROL);
         Self::start(
             command,
@@ -199,7 +196,7 @@ impl Supervisor {
 }
 
 /// As for systemd, an end that was asked for is no crash. A shell reports one as 128 plus the signal.
-fn is_a_crash(exit: &Exit) -> bool {
+pub fn is_a_crash(exit: &Exit) -> bool {
     let is_asked_for = |signal| [Exit::Signal(signal), Exit::Code(128 + signal)].contains(exit);
     *exit != Exit::Code(0)
         && ![SIGHUP, SIGINT, SIGTERM, SIGPIPE]

@@ -9,6 +9,7 @@ use vramcap_report::Exit;
 use super::holders::Holders;
 use super::lookout::Lookout;
 use super::state::{Manner, Wait};
+use crate::container::Containers;
 use crate::job::Job;
 use crate::process::{Relayed, Supervisor, tree};
 use crate::stderr::say;
@@ -16,6 +17,8 @@ use crate::stderr::say;
 pub struct Attempt<'a> {
     job: &'a Job,
     supervisor: Supervisor,
+    /// With these, the job is the command and they. Its other descendants are the tool's own.
+    containers: Option<Containers>,
     pub lookout: Lookout,
     /// The last signal that asked the job to end.
     told: Option<Relayed>,
@@ -31,6 +34,7 @@ impl<'a> Attempt<'a> {
         Self {
             job,
             supervisor,
+            containers: job.launch().and_then(|it| it.containers()),
             lookout,
             told: None,
             has_given_exit: false,
@@ -49,38 +53,68 @@ impl<'a> Attempt<'a> {
         let signal = self.supervisor.next_signal(time)?;
         // What the command sends us is meant for our parent.
         if !signal.asks_to_end() || signal.sender() == self.command() {
-            self.supervisor.pass_on(&signal);
+            self.pass(&signal);
             return None;
         }
         Some(self.told.insert(signal).number())
     }
 
+    fn pass(&self, signal: &Relayed) {
+        match self.containers.as_ref().filter(|_| self.has_given_exit) {
+            Some(containers) if signal.asks_to_end() => containers.send(signal.number()),
+            Some(_) => {}
+            None => self.supervisor.pass_on(signal),
+        }
+    }
+
     pub fn pass_on(&self) {
-        self.told.iter().for_each(|it| self.supervisor.pass_on(it));
+        self.told.iter().for_each(|it| self.pass(it));
     }
 
     pub fn pass_to_all(&self) {
-        self.told
-            .iter()
-            .for_each(|it| self.supervisor.pass_to_all(it));
+        match &self.containers {
+            Some(_) => self.pass_on(),
+            None => self
+                .told
+                .iter()
+                .for_each(|it| self.supervisor.pass_to_all(it)),
+        }
     }
 
     /// Takes note of the processes that have ended. Gives the command's exit, once.
     pub fn reap(&mut self) -> Option<Exit> {
         self.supervisor.reap();
         self.terminate_the_spared();
+        if self
+            .containers
+            .as_ref()
+            .is_some_and(Containers::take_none_to_stop)
+        {
+            self.supervisor.send(&self.left(), SIGTERM);
+        }
         let exit = self.supervisor.exit()?;
         (!std::mem::replace(&mut self.has_given_exit, true)).then_some(exit)
     }
 
     /// Once nothing is left of the job: how the first descendant to outlive the command failed.
     pub fn end_of_all(&mut self) -> Option<Option<Exit>> {
+        if let Some(containers) = &mut self.containers {
+            return containers.end();
+        }
         (self.orphans, self.supervisor.counts_crashes) = (None, true);
         (!self.supervisor.has_orphans()).then(|| self.supervisor.crash())
     }
 
+    /// Whether all that was being ended has ended.
+    pub fn is_none_left(&mut self) -> bool {
+        self.left().is_empty() && self.containers.as_mut().is_none_or(|it| it.end().is_some())
+    }
+
     /// The processes that are being ended, and are still there.
-    pub fn left(&self) -> Vec<pid_t> {
+    fn left(&self) -> Vec<pid_t> {
+        if self.containers.is_some() {
+            return Vec::from_iter(self.supervisor.exit().is_none().then(|| self.command()));
+        }
         let mut left = self.supervisor.descendants();
         left.retain(|pid| self.orphans.as_ref().is_none_or(|it| it.contains(pid)));
         left
@@ -96,6 +130,9 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn name_orphans(&mut self, manner: &Manner) {
+        if self.containers.is_some() {
+            return;
+        }
         let (holders, descendants) = (self.holders(), self.supervisor.descendants());
         let described = |describe: &dyn Fn(pid_t) -> Option<String>| -> (Vec<_>, Vec<_>) {
             descendants
@@ -128,7 +165,10 @@ impl<'a> Attempt<'a> {
     }
 
     /// Begins to end the orphans that were named, or else the whole job.
-    pub fn terminate(&mut self, is_whole_job: bool) {
+    pub fn terminate(&mut self, is_whole_job: bool, grace: Duration) {
+        if let Some(containers) = &self.containers {
+            return containers.stop(grace);
+        }
         self.orphans.take_if(|_| is_whole_job);
         self.supervisor.counts_crashes = false;
         self.spared = self.left();
@@ -161,7 +201,14 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn kill(&self) {
-        self.supervisor.send(&self.left(), SIGKILL);
+        // The tool kills a container by itself, and its command then ends with it.
+        if !self
+            .containers
+            .as_ref()
+            .is_some_and(Containers::is_stopping)
+        {
+            self.supervisor.send(&self.left(), SIGKILL);
+        }
     }
 
     /// A sentence for each descendant that escaped the cap.

@@ -8,6 +8,7 @@ use procfs::process::Process;
 
 use crate::cards::cuda::is_loaded_in;
 use crate::cards::visibility::VISIBLE_DEVICES;
+use crate::container;
 use crate::process::tree;
 
 /// Who has loaded the driver. Each gives the lookout more cards to watch than the one before.
@@ -25,7 +26,11 @@ pub enum DriverUsers {
 /// What each process that is no member was found to be, and the size of its address space then.
 /// Its map is long, and is read again only when that size changes, as loading a library makes it.
 #[derive(Default)]
-pub struct Census(BTreeMap<pid_t, (u64, DriverUsers)>);
+pub struct Census {
+    known: BTreeMap<pid_t, (u64, DriverUsers)>,
+    /// A sentence for each that was found to start a container, and has yet to be named.
+    pub containers: Vec<(pid_t, String)>,
+}
 
 impl Census {
     /// `members` are the PIDs in the job's group. Those of other jobs are taken out.
@@ -33,7 +38,7 @@ impl Census {
         let Some(pids) = tree::glance_at_descendants() else {
             return DriverUsers::Outsider;
         };
-        let (earlier, mut found) = (std::mem::take(&mut self.0), DriverUsers::Nobody);
+        let (earlier, mut found) = (std::mem::take(&mut self.known), DriverUsers::Nobody);
         let in_group = std::mem::take(members);
         for pid in pids {
             let own_pid = tree::innermost_pid(pid).unwrap_or(pid as u32);
@@ -42,13 +47,22 @@ impl Census {
                 found = found.max(DriverUsers::Members);
             } else if let Some(size) = tree::stat(pid).map(|it| it.vsize) {
                 let known = earlier.get(&pid).filter(|it| it.0 == size);
+                if known.is_none() {
+                    self.containers
+                        .extend(container_of(pid).map(|it| (pid, it)));
+                }
                 let user = known.map_or_else(|| examine(pid), |it| it.1);
-                self.0.insert(pid, (size, user));
+                self.known.insert(pid, (size, user));
                 found = found.max(user);
             }
         }
         found
     }
+}
+
+fn container_of(pid: pid_t) -> Option<String> {
+    let words = Process::new(pid).and_then(|it| it.cmdline()).ok()?;
+    container::started_uncapped(&Vec::from_iter(words.into_iter().map(Into::into)))
 }
 
 fn examine(pid: pid_t) -> DriverUsers {

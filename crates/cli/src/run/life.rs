@@ -12,7 +12,7 @@ use super::attempt::Attempt;
 use super::lookout::Lookout;
 use super::state::{Action, End, Event, Manner, State};
 use crate::cards::Reader;
-use crate::job::Job;
+use crate::job::{CardVariables, Job};
 use crate::process::{HeldSignals, Supervisor, descriptors};
 use crate::queue::plan::Decision;
 use crate::queue::{Bidding, QueuedJob};
@@ -37,7 +37,7 @@ pub struct Life<'a> {
     manner: Manner,
     reader: Arc<Reader>,
     queued: Option<QueuedJob<'a>>,
-    command: Box<dyn Fn() -> Command + 'a>,
+    command: Box<dyn Fn(CardVariables) -> Result<Command> + 'a>,
     /// Called at the first start. Threads that it makes get none of the job's signals.
     on_start: Option<Box<dyn FnOnce() + 'a>>,
     state: State,
@@ -56,7 +56,7 @@ impl<'a> Life<'a> {
         job: &'a Job,
         manner: Manner,
         (reader, queued): (Arc<Reader>, Option<QueuedJob<'a>>),
-        command: impl Fn() -> Command + 'a,
+        command: impl Fn(CardVariables) -> Result<Command> + 'a,
         on_start: impl FnOnce() + 'a,
     ) -> Self {
         Self {
@@ -116,7 +116,7 @@ impl<'a> Life<'a> {
             let crash = match self.state {
                 State::Lingering(..) => attempt.end_of_all(),
                 State::Clearing { .. } | State::SteppingAside { .. } => {
-                    attempt.left().is_empty().then_some(None)
+                    attempt.is_none_left().then_some(None)
                 }
                 _ => None,
             };
@@ -171,8 +171,10 @@ impl<'a> Life<'a> {
             (Action::PassOn, _, Some(attempt)) => attempt.pass_on(),
             (Action::PassToAll, _, Some(attempt)) => attempt.pass_to_all(),
             (Action::NameOrphans, _, Some(attempt)) => attempt.name_orphans(&self.manner),
-            (Action::TerminateOrphans, _, Some(attempt)) => attempt.terminate(false),
-            (Action::Terminate, _, Some(attempt)) => attempt.terminate(true),
+            (Action::TerminateOrphans, _, Some(attempt)) => {
+                attempt.terminate(false, self.manner.grace)
+            }
+            (Action::Terminate, _, Some(attempt)) => attempt.terminate(true, self.manner.grace),
             (Action::Kill, _, Some(attempt)) => attempt.kill(),
             _ => {}
         }
@@ -180,16 +182,17 @@ impl<'a> Life<'a> {
     }
 
     fn start(&mut self, cards: Vec<u64>) -> Result<Event> {
-        let (mut command, mut shown) = ((self.command)(), None);
+        let (mut variables, mut shown) = (Vec::new(), None);
         if let Some(queued) = &mut self.queued {
             match queued.bid(&cards)? {
                 Bidding::Won => {}
                 Bidding::Lost => return Ok(Event::Outbid(cards)),
                 Bidding::Void => return Ok(Event::Postponed),
             }
-            command.envs(queued.variables(&cards)?);
+            variables = queued.variables(&cards)?;
             shown = queued.shown(&cards);
         }
+        let command = (self.command)(&variables)?;
         // This process may have been stopped since its bid.
         let may_start = || self.queued.as_ref().is_none_or(QueuedJob::keeps_reserves);
         let supervisor = match Supervisor::stand_in_for(command, &self.signals, may_start) {

@@ -34,6 +34,7 @@ const LAST_ANSWER: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(2);
 const CURE: &str = "add to LD_PRELOAD in place of replacing it, as in \
     LD_PRELOAD=\"$LD_PRELOAD:libtcmalloc.so\", and keep the VRAMCAP_ variables";
+const CONTAINERS_CURE: &str = "put `vramcap run --` right before that command, in the script too";
 
 /// A sentence for each, by PID.
 type Strays = Mutex<BTreeMap<pid_t, String>>;
@@ -60,6 +61,7 @@ impl Lookout {
             stopped,
             strays: strays.clone(),
             unrecorded: unrecorded.clone(),
+            is_elsewhere: job.launch().is_some_and(|it| it.has_an_engine()),
             is_aloud: job.settings.log >= LogLevel::Warn,
         };
         spawn_thread(move || {
@@ -110,6 +112,8 @@ struct Watch {
     stopped: Receiver<()>,
     strays: Arc<Strays>,
     unrecorded: Arc<Unrecorded>,
+    /// The job's processes are in a container, and no descendants of ours.
+    is_elsewhere: bool,
     is_aloud: bool,
 }
 
@@ -123,7 +127,13 @@ impl Watch {
         let is_restricted = visible.is_some() || std::env::var_os(VISIBLE_DEVICES).is_some();
         while self.stopped.recv_timeout(period()) == Err(RecvTimeoutError::Timeout) {
             let mut members = self.members();
-            let users = census.take(&mut members);
+            let users = match self.is_elsewhere {
+                true => DriverUsers::Members,
+                false => census.take(&mut members),
+            };
+            for (pid, stray) in census.containers.drain(..) {
+                self.note_stray(pid, stray, CONTAINERS_CURE);
+            }
             let beyond_ledgers: &[String] = match users {
                 DriverUsers::Nobody => continue,
                 DriverUsers::Members => &[],
@@ -221,11 +231,17 @@ impl Watch {
             Some((pid, sentence))
         };
         for (pid, stray) in listed.iter().filter_map(describe) {
-            let known = self.strays.lock();
-            let is_new = known.is_ok_and(|mut it| it.insert(pid, stray.clone()).is_none());
-            if is_new && self.is_aloud {
-                say(format_args!("warning: {stray}; {CURE}"));
-            }
+            self.note_stray(pid, stray, CURE);
+        }
+    }
+
+    fn note_stray(&self, pid: pid_t, stray: String, cure: &str) {
+        let is_new = self.strays.lock().is_ok_and(|mut known| {
+            let is_said = known.values().any(|it| *it == stray);
+            !is_said && known.insert(pid, stray.clone()).is_none()
+        });
+        if is_new && self.is_aloud {
+            say(format_args!("warning: {stray}; {cure}"));
         }
     }
 }

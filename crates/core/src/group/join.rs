@@ -7,7 +7,7 @@ use super::roots::{self, RootError};
 use crate::account::Membership;
 use crate::history::History;
 use crate::ledger::{Attendance, Chain, Link, MAX_LINKS, Origin, Outlook, Reach, Role, UNKNOWN};
-use crate::os;
+use crate::os::{self, Host};
 use crate::settings::{Budget, FollowedPolicy, Settings, UserBudget, default_state_dir};
 use crate::store::{Handover, NEST_PREFIX, ROOT, StateDir, Store, StoreError};
 use crate::units::{Label, lineage};
@@ -78,6 +78,33 @@ pub fn become_member(
 
 /// Enters every ledger, making those that nobody is in, and becomes a member of the roots alone.
 pub fn enter(
+    settings: &Settings,
+    policy: &UserBudget,
+    who: (Entrant, &Label),
+    warn: impl Fn(String),
+) -> Result<Chain, JoinError> {
+    if !Host::is_out_of_reach() {
+        return enter_as_told(settings, policy, who, warn);
+    }
+    if settings.from_run.handover.is_some() {
+        match enter_as_told(settings, policy, who, &warn) {
+            Err(JoinError::Handover(..)) => {}
+            entered => return entered,
+        }
+    }
+    // The same groups are made in the container's own /dev/shm.
+    warn(format!(
+        "user {} of this container cannot open the groups of {} on the host, so the container has \
+         their limits to itself; to share them, start it with `vramcap run --wait --`, or as root",
+        os::user_id(),
+        os::user_name(os::outer_user_id()),
+    ));
+    let mut apart = settings.clone();
+    apart.from_run.user = None;
+    enter_as_told(&apart, policy, who, warn)
+}
+
+fn enter_as_told(
     settings: &Settings,
     policy: &UserBudget,
     (entrant, label): (Entrant, &Label),
@@ -186,8 +213,8 @@ fn ask_for(settings: &Settings, changed: ChangedUser) -> Result<Vec<Link>, JoinE
     let link = |store: Store| {
         let role = match store.name().unwrap_or_default() {
             ROOT => Role::Root {
-                // Only root's `run` hands its ledgers over.
-                user: "root".into(),
+                // Outside a container, only root's `run` hands its ledgers over.
+                user: Host::get().map_or("root".into(), |it| os::user_name(it.user)),
                 is_local: std::mem::take(&mut is_first_root),
                 is_users: false,
             },

@@ -1,6 +1,7 @@
 //! The ledgers that one process is charged to, and the limits that they come to.
 
 use super::{Ledger, Machine, Member, Outlook};
+use crate::os::Host;
 use crate::rule::Path;
 use crate::settings::{Budget, FollowedPolicy, Key, Limits, SettingsError, UNLIMITED};
 use crate::store::{Result, Seat, Store};
@@ -62,6 +63,8 @@ impl Link {
     pub(crate) fn put_policy(&self, budget: &Budget) -> Result<()> {
         let stored = self.ledger.budget();
         match self.role {
+            // A container from before there was a policy must not take the host's away.
+            _ if Host::get().is_some_and(|it| !it.has_policy) => Ok(()),
             Role::Root { is_users: true, .. } if stored.in_force()? != *budget => {
                 stored.change(|it| it.clone_from(budget), |_| Ok(()))
             }

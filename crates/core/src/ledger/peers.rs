@@ -77,9 +77,8 @@ impl Peers {
         let read = |notice: &ListedNotice| {
             let page = notice.open(card)?;
             let sweep = self.sweeps.entry((notice.root, card)).or_default();
-            let is_ours = notice.owner == os::user_id();
             Some(Page {
-                user: if is_ours { self.user } else { notice.owner },
+                user: notice.owner.unwrap_or(self.user),
                 root: notice.root,
                 card: from_words(&page.card)?,
                 rows: living_rows(&page, sweep, detail),

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 
-use super::{LARGEST_PAGE, Mapping};
+use super::{KeptFile, LARGEST_PAGE, Mapping};
 
 fn write_lock(start: u64, length: u64) -> libc::flock {
     libc::flock {
@@ -48,6 +49,9 @@ pub fn is_write_locked(file: &File, start: u64, length: u64) -> bool {
 /// death, and is not inherited by a forked child.
 pub struct HeldByte {
     _mapping: Mapping<AtomicU64>,
+    /// On overlayfs, a container's usual root, a mapping holds only the file underneath, and the lock
+    /// would end with its descriptor. So there that stays open, and a forked child does prolong it.
+    _file: Option<KeptFile>,
 }
 
 impl HeldByte {
@@ -59,6 +63,11 @@ impl HeldByte {
         let mapping = Mapping::<AtomicU64>::shared(&file, hint)?;
         mapping.hide_from_children()?;
         try_lock_byte(&file, byte)?;
-        Ok(Self { _mapping: mapping })
+        let is_overlaid =
+            fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
+        Ok(Self {
+            _mapping: mapping,
+            _file: is_overlaid.then(|| KeptFile::new(file)).transpose()?,
+        })
     }
 }

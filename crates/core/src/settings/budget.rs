@@ -31,6 +31,10 @@ impl Budget {
         }
     }
 
+    pub(super) fn retain(&mut self, is_kept: impl Fn(Key) -> bool) {
+        self.0.retain(|key, _| is_kept(*key));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -16,7 +16,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 pub use budget::Budget;
-pub use declared::Declared;
+pub use declared::{DECLARED_VARIABLE, Declared};
 pub use file::{FileError, SYSTEM_FILE};
 pub use from_run::{FromRun, RUN_VARIABLE};
 pub use key::Key;
@@ -26,8 +26,8 @@ pub use user_budget::{FollowedPolicy, UserBudget};
 use value::Value;
 pub use value::{LogLevel, Managed, Overhead, Reserve, SpillOn, Vmm};
 
-use crate::os;
-use crate::units::{Label, ValueError, abridged, printable};
+use crate::os::{self, HOST_FILE, Host};
+use crate::units::{Label, ValueError, abridged, lineage, printable};
 
 /// Carries the budgets of the enclosing `vramcap run`s, outermost first, so that an inner one
 /// can only tighten them, even where the group has to be made anew.
@@ -35,6 +35,9 @@ pub const ENCLOSING_VARIABLE: &str = "VRAMCAP_ENCLOSING";
 
 /// What `vramcap env` sets after an error. A shell ignores its exit status, and would go on uncapped.
 pub const ENV_FAILED_VARIABLE: &str = "VRAMCAP_ENV_FAILED";
+
+/// Makes the library pass every call on, in the children that read the real figures for the command.
+pub const STAND_BY_VARIABLE: &str = "VRAMCAP_STAND_BY";
 
 /// Where a setting came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,13 +79,21 @@ pub enum SettingsError {
     Misspelt(String, String),
     #[error("invalid {ENCLOSING_VARIABLE}: {0}")]
     Enclosing(ValueError),
+    #[error("invalid {DECLARED_VARIABLE}: {0}")]
+    Declared(ValueError),
+    #[error("cannot read {HOST_FILE}, which holds this container's settings: {0}")]
+    Host(&'static std::io::Error),
     #[error("invalid {RUN_VARIABLE}: {0}")]
     FromRun(serde_json::Error),
 }
 
 /// Where a user's groups live unless `state_dir` says otherwise.
 pub fn default_state_dir(user: u32) -> PathBuf {
-    format!("/dev/shm/vramcap-{user}").into()
+    let around = match Host::is_out_of_reach() {
+        true => os::SHARED_MEMORY.as_ref(),
+        false => os::shared_memory(),
+    };
+    around.join(format!("vramcap-{user}"))
 }
 
 macro_rules! settings {
@@ -137,8 +148,20 @@ impl Settings {
     ) -> Result<Self, SettingsError> {
         // A setuid program must not be steered by whoever starts it.
         let trusted = !os::is_secure_exec();
-        let variables = fallback.iter().cloned().chain(std::env::vars_os());
-        Self::from_sources(flags, &variables.filter(|_| trusted).collect())
+        let host = Host::checked().map_err(SettingsError::Host)?;
+        let carried = host.iter().flat_map(|it| &it.variables);
+        let carried = carried.map(|(name, value)| (name.into(), value.into()));
+        // Any other folder would be a way out of the groups that the container was put in.
+        let pinned = host
+            .filter(|it| it.is_shared)
+            .map(|_| Key::StateDir.variable());
+        let own = fallback.iter().cloned().chain(std::env::vars_os());
+        let own = own.filter(|(name, _)| trusted && pinned.as_ref().is_none_or(|it| name != &**it));
+        let mut settings = Self::from_sources(flags, &carried.chain(own).collect())?;
+        if Host::is_out_of_reach() {
+            settings.state_dir = default_state_dir(os::outer_user_id());
+        }
+        Ok(settings)
     }
 
     pub fn from_sources(
@@ -187,7 +210,7 @@ impl Settings {
             }
             groups = Some((&**path, tables));
         }
-        settings.declared = declared::read(groups)?;
+        settings.declared = declared::read(variable(DECLARED_VARIABLE), groups)?;
         // A group's own table says more about it than the top of the file does.
         let group = given.iter().rfind(|(key, ..)| *key == Key::Group);
         let group = group.and_then(|(_, name, _)| settings.declared.get(name.to_str()?));
@@ -238,14 +261,31 @@ impl Settings {
         let budgets: Vec<String> = self.enclosing.iter().map(Budget::to_string).collect();
         let enclosing = (!budgets.is_empty())
             .then(|| (ENCLOSING_VARIABLE.to_owned(), budgets.join("|").into()));
-        given.chain(enclosing).collect()
+        let groups = self.group.iter().flat_map(|it| lineage(it));
+        let declared = declared::spell(groups.filter_map(|it| self.declared.get_key_value(it)));
+        let declared = (!declared.is_empty()).then(|| (DECLARED_VARIABLE.into(), declared.into()));
+        given.chain(enclosing).chain(declared).collect()
+    }
+
+    /// The same for a process that may not find the config file, whose values are all among them.
+    pub fn variables_for_elsewhere(&self) -> Vec<(String, OsString)> {
+        let mut variables = self.variables();
+        variables.retain(|(name, file)| *name != Key::Config.variable() || file == "/dev/null");
+        variables
+    }
+
+    /// The budget without what only a group's table gives, which an edit of the table may change.
+    pub fn given_budget(&self) -> Budget {
+        let mut given = self.budget.clone();
+        given.retain(|key| self.origins.contains_key(&key));
+        given
     }
 
     /// The user whose group it is, if this process has become another since `run` started it.
     pub fn former_user(&self) -> Option<u32> {
         self.from_run
             .user
-            .filter(|user| *user != os::outer_user_id())
+            .filter(|user| *user != os::outer_user_id() || Host::is_out_of_reach())
     }
 
     /// The budget that a group gets if this process is the one to make it.

@@ -33,7 +33,7 @@ pub fn is_default_of(user: u32, path: &Path) -> bool {
 
 fn is_own(folder: &Path) -> bool {
     let found = folder.symlink_metadata();
-    found.is_ok_and(|it| it.is_dir() && it.uid() == os::user_id())
+    found.is_ok_and(|it| it.is_dir() && it.uid() == os::state_owner())
 }
 
 fn own_with_mark(usual: &Path, mark: &str) -> impl Iterator<Item = PathBuf> {
@@ -86,7 +86,7 @@ pub fn make(usual: &Path) -> Result<PathBuf> {
 /// would never see a spare one beside it.
 fn check_is_not_mounted(usual: &Path, found: &fs::Metadata) -> Result<()> {
     let around = usual.parent().unwrap_or(usual).metadata()?;
-    match found.dev() != around.dev() && found.uid() != os::user_id() {
+    match found.dev() != around.dev() && found.uid() != os::state_owner() {
         true => Err(StoreError::Untrusted(usual.into(), Flaw::AnotherUsers)),
         false => Ok(()),
     }

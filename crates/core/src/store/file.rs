@@ -1,9 +1,9 @@
 //! A shared ledger's file: checked before it is trusted, and entered and closed without waiting.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,6 +18,9 @@ const CLOSED: u64 = 1 << 62;
 /// Keeps two changes of the budget apart. Tickets lock the bytes after it.
 const EDITING_BYTE: u64 = 0;
 const FIRST_TICKET: u64 = 1;
+/// The mode of a ledger that is [kept](keep_past_logouts). Only its folder, which is private, keeps
+/// other users out. The sticky bit means nothing on a file, and marks this as intended.
+const KEPT: u32 = 0o1666;
 
 record! {
     /// How a file of any format begins. With the tickets' locks, that is enough for one version to
@@ -48,6 +51,7 @@ pub(super) fn open(path: &Path, create: bool) -> Result<File> {
         Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
             Err(StoreError::Untrusted(path.into(), Flaw::Symlink))
         }
+        Ok(file) if create => Ok(os::give_to_state_owner(&file).and(os::above_stdio(file))?),
         opened => Ok(os::above_stdio(opened?)?),
     }
 }
@@ -74,9 +78,20 @@ fn check(file: &File, path: &Path, user: u32) -> Result<()> {
         }
         [_, version, _] if version != FORMAT_VERSION => Flaw::Version(version),
         _ if found.len() != FILE_SIZE as u64 => Flaw::Truncated,
+        _ if found.mode() & KEPT == KEPT => return Ok(()),
         _ => return check_owner(&found, path, user),
     };
     Err(StoreError::Untrusted(path.into(), flaw))
+}
+
+/// At a logout systemd deletes the user's files, and their next job could not find this one again in
+/// the descriptors of a container's root. So that root takes the file for its own.
+fn keep_past_logouts(file: &File, path: &Path) -> io::Result<()> {
+    if os::state_owner() == os::user_id() || !path.starts_with(os::shared_memory()) {
+        return Ok(());
+    }
+    file.set_permissions(Permissions::from_mode(KEPT))?;
+    fchown(file, Some(os::user_id()), None)
 }
 
 /// Removes the ledger that `file` is an opening of, if nobody is in it, and says whether it is gone.
@@ -139,7 +154,7 @@ impl Store {
             return Err(StoreError::FileSizeLimit(Human(FILE_SIZE as u64)));
         }
         let file = open(&path, true)?;
-        check_owner(&file.metadata()?, &path, os::user_id())?;
+        check_owner(&file.metadata()?, &path, os::state_owner())?;
         os::allocate(&file, LEDGER_BLOCK.bytes(0))?;
         file.set_len(FILE_SIZE as u64)?;
         let mut store = Self::map(name, &path, file)?;
@@ -188,6 +203,7 @@ impl Store {
     /// `holder` is an opening of the file for the lock, from a caller that cannot make one.
     pub(super) fn enter(&mut self, holder: Option<File>) -> io::Result<bool> {
         let holder = holder.map_or_else(|| self.shared()?.reopen(), Ok)?;
+        let _ = keep_past_logouts(&holder, &self.shared()?.path);
         let ticket = FIRST_TICKET + self.preamble().tickets.add(1) % CLOSED;
         self.shared_mut()?.presence = Some((ticket, HeldByte::lock(holder, ticket)?));
         // Someone may have seen no lock a moment ago, and be about to close the group. They do so

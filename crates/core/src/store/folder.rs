@@ -137,7 +137,8 @@ impl StateDir {
             let within = open.path.strip_prefix(folder).ok()?.to_owned();
             is_ours.then_some((within, open))
         };
-        Some(open_ledgers(|user| user == os::user_id()).filter_map(within))
+        let users = [os::user_id(), os::state_owner()];
+        Some(open_ledgers(move |user| users.contains(&user)).filter_map(within))
     }
 
     fn deleted(&self) -> &BTreeMap<PathBuf, PathBuf> {
@@ -295,7 +296,7 @@ impl StateDir {
         }
         let load = |(path, link): (PathBuf, PathBuf)| {
             let file = file::open(&link, false)?;
-            match Store::load((name, &path), os::user_id(), file.try_clone()?) {
+            match Store::load((name, &path), os::state_owner(), file.try_clone()?) {
                 Ok(_) | Err(StoreError::OlderFormat(_)) if close_if_abandoned(&file, &path)? => {
                     Ok(None)
                 }
@@ -355,7 +356,7 @@ fn check_private(folder: &Path) -> Result<()> {
         None => return Ok(()),
         Some(found) if found.is_symlink() => Flaw::Symlink,
         Some(found) if !found.is_dir() => Flaw::NotAFolder,
-        Some(found) => return check_owner(&found, folder, os::user_id()),
+        Some(found) => return check_owner(&found, folder, os::state_owner()),
     };
     Err(StoreError::Untrusted(folder.into(), flaw))
 }
@@ -364,20 +365,38 @@ fn folder_name(group: &str) -> String {
     group.replace('/', "%")
 }
 
-/// The users who have a default folder, or a process that has outlived theirs. Only root sees all.
-pub fn users_with_default_state() -> BTreeSet<u32> {
-    let shared = default_state_dir(0).with_file_name("");
-    let owner = |entry: fs::DirEntry| {
+/// Each user with each of their state folders, which is none for the default one. Any other is found
+/// only while a process has a group in it. Only root sees all.
+pub fn state_dirs_of_all_users() -> BTreeSet<(u32, Option<PathBuf>)> {
+    let listed = |entry: fs::DirEntry| {
         let user = entry.metadata().ok().filter(fs::Metadata::is_dir)?.uid();
-        is_default_of(user, &entry.path()).then_some(user)
+        is_default_of(user, &entry.path()).then_some((user, None))
     };
-    let entries = fs::read_dir(shared).into_iter().flatten().flatten();
-    let listed: BTreeSet<u32> = entries.filter_map(owner).collect();
-    let owner = |open: OpenLedger| {
-        let name = open.path.parent()?.parent()?.file_name()?;
-        let folder = default_state_dir(open.user).with_file_name(name);
-        is_default_of(open.user, &folder).then_some(open.user)
+    // A container's own /dev/shm has the same path.
+    let shared = os::shared_memory().metadata().ok().map(|it| it.dev());
+    let in_use = |open: OpenLedger| {
+        let (group, found) = (open.path.parent()?, open.link.metadata().ok()?);
+        // A container's root may have taken the file, but not its folder.
+        let (folder, user) = (
+            group.parent()?,
+            group.metadata().map_or(found.uid(), |it| it.uid()),
+        );
+        if is_default_of(
+            user,
+            &default_state_dir(user).with_file_name(folder.file_name()?),
+        ) {
+            return (Some(found.dev()) == shared).then_some((user, None));
+        }
+        check_group_name(&group.file_name()?.to_str()?.replace('%', "/")).ok()?;
+        // Under another mount namespace, the path may stand for another folder.
+        let here = open.path.metadata().ok()?;
+        ((here.dev(), here.ino()) == (found.dev(), found.ino()))
+            .then(|| (user, Some(folder.into())))
     };
-    let unlisted = open_ledgers(|user| !listed.contains(&user)).filter_map(owner);
-    unlisted.chain(listed.iter().copied()).collect()
+    let entries = fs::read_dir(os::shared_memory())
+        .into_iter()
+        .flatten()
+        .flatten();
+    let in_use = open_ledgers(|_| true).filter_map(in_use);
+    entries.filter_map(listed).chain(in_use).collect()
 }

@@ -4,17 +4,49 @@
 //! The process sends the secret from its environment. It gets a JSON list of the ledgers, with two
 //! openings of each one's file: one to keep, and one for its lock.
 
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Result, Store};
-use crate::os;
+use crate::os::{self, Host};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_LIST_BYTES: u64 = 1 << 16;
+/// Begins the name of a socket that is a file in `/dev/shm`. Any other name is abstract, and known only
+/// within one network namespace.
+const FILE_PREFIX: &str = "vramcap-handover-";
+
+fn file_of(name: &str) -> Option<PathBuf> {
+    name.starts_with(FILE_PREFIX)
+        .then(|| os::shared_memory().join(name))
+}
+
+fn address_of(name: &str) -> io::Result<SocketAddr> {
+    file_of(name).map_or_else(
+        || SocketAddr::from_abstract_name(name),
+        SocketAddr::from_pathname,
+    )
+}
+
+/// Removes those whose `run` was killed.
+fn tidy_files() {
+    let entries = fs::read_dir(os::shared_memory())
+        .into_iter()
+        .flatten()
+        .flatten();
+    // Calling another user's could keep us waiting.
+    let own = entries.filter(|it| it.metadata().is_ok_and(|it| it.uid() == os::user_id()));
+    for file in own.filter_map(|it| file_of(it.file_name().to_str()?)) {
+        if UnixStream::connect(&file).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused) {
+            let _ = fs::remove_file(file);
+        }
+    }
+}
 
 pub struct Handover {
     listener: UnixListener,
@@ -24,12 +56,27 @@ pub struct Handover {
 
 impl Handover {
     pub fn open() -> io::Result<Self> {
-        let (name, mut random) = (format!("vramcap-{}", os::unique_suffix()), [0; 16]);
+        Self::open_as(format!("vramcap-{}", os::unique_suffix()))
+    }
+
+    /// One that a container can reach. It must be [closed](Self::close).
+    pub fn open_to_containers() -> io::Result<Self> {
+        tidy_files();
+        Self::open_as(format!("{FILE_PREFIX}{}", os::unique_suffix()))
+    }
+
+    fn open_as(name: String) -> io::Result<Self> {
+        let (listener, mut random) = (UnixListener::bind_addr(&address_of(&name)?)?, [0; 16]);
+        if let Some(file) = file_of(&name) {
+            fs::set_permissions(file, Permissions::from_mode(0o666))?;
+        }
         getrandom::fill(&mut random)?;
-        Ok(Self {
-            listener: UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?,
-            address: (name, format!("{:032x}", u128::from_le_bytes(random))),
-        })
+        let address = (name, format!("{:032x}", u128::from_le_bytes(random)));
+        Ok(Self { listener, address })
+    }
+
+    pub fn close(&self) {
+        let _ = file_of(&self.address.0).map(fs::remove_file);
     }
 
     pub fn next_caller(&self) -> io::Result<UnixStream> {
@@ -57,7 +104,8 @@ impl Handover {
 
     /// Enters the ledgers of `user`'s run.
     pub(crate) fn ask((name, secret): &(String, String), user: u32) -> Result<Vec<Store>> {
-        let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+        let user = Host::user_here().unwrap_or(user);
+        let socket = UnixStream::connect_addr(&address_of(name)?)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         os::send_files(&socket, secret.as_bytes(), &[])?;
         let (first, files) = os::receive_files(&socket)?;

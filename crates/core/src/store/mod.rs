@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 pub use budget::StoredBudget;
 use file::{LedgerFile, Preamble};
-pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, users_with_default_state};
+pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, state_dirs_of_all_users};
 pub use handover::Handover;
 use layout::{Block, FORMAT_VERSION, MAX_CARDS, MAX_MEMBERS, MAX_RESERVES};
 pub use notice::{read_steadily, tidy_notices};

@@ -17,7 +17,6 @@ use super::layout::{MAX_CARDS, MAX_MEMBERS};
 use super::{ORDERING, Word, key_of, record};
 use crate::os::{self, HeldByte, Mapping};
 
-const FOLDER: &str = "/dev/shm";
 /// The root's id follows, in hex. A change to the layout below needs another prefix.
 const PREFIX: &str = "vramcap-notice-2-";
 const MAGIC: u64 = u64::from_le_bytes(*b"notice\0\0");
@@ -36,6 +35,8 @@ record! {
         magic: Word,
         /// When a `run` last brought every row up to date.
         tended_us: Word,
+        /// The owner, for a reader in a user namespace that has no number for them.
+        user: Word,
         /// That of each page's card; 0 for a page that is not in use.
         keys: [Word; MAX_CARDS],
         pages: [Page; MAX_CARDS],
@@ -85,13 +86,17 @@ impl Notice {
         if size_of::<Layout>() as u64 > os::file_size_limit() {
             return Err(ErrorKind::FileTooLarge.into());
         }
-        let path = Path::new(FOLDER).join(format!("{PREFIX}{root:016x}"));
-        let file = open(
+        let path = os::shared_memory().join(format!("{PREFIX}{root:016x}"));
+        // With `fs.protected_regular`, a container's root cannot open the user's file with O_CREAT.
+        let file = match open(
             &path,
-            OpenOptions::new().write(true).create(true).mode(0o600),
-        )?;
+            OpenOptions::new().write(true).create_new(true).mode(0o600),
+        ) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => open_to_write(&path)?,
+            made => made.and_then(|it| os::give_to_state_owner(&it).map(|()| it))?,
+        };
         let found = file.metadata()?;
-        if !found.is_file() || found.uid() != os::user_id() {
+        if !found.is_file() || found.uid() != os::state_owner() {
             return Err(ErrorKind::PermissionDenied.into());
         }
         let alive = HeldByte::lock(open_to_write(&path)?, ticket)?;
@@ -104,6 +109,7 @@ impl Notice {
             identity: identity(&found),
             _alive: alive,
         };
+        notice.layout.user.set(os::outer_user_id().into());
         notice.layout.magic.set(MAGIC);
         // Until we had the lock, it could be taken for one that had ended.
         let is_there = notice.is_there();
@@ -140,8 +146,8 @@ pub struct ListedNotice {
     path: PathBuf,
     /// The id of its root.
     pub root: u64,
-    /// The file's owner, which is all about it that can be trusted.
-    pub owner: u32,
+    /// The file's owner, which is all about it that can be trusted. None for this process's user.
+    pub owner: Option<u32>,
     keys: [u64; MAX_CARDS],
 }
 
@@ -154,7 +160,9 @@ impl ListedNotice {
             let is_a_file = entry.file_type().is_ok_and(|it| it.is_file());
             (is_a_file && Some(root) != except).then(|| (entry.path(), root))
         };
-        let found = fs::read_dir(FOLDER)?.flatten().filter_map(named);
+        let found = fs::read_dir(os::shared_memory())?
+            .flatten()
+            .filter_map(named);
         let found: Vec<_> = found.take(MOST_NOTICES).collect();
         Ok(found.into_iter().filter_map(Self::examine).collect())
     }
@@ -163,18 +171,22 @@ impl ListedNotice {
         let file = open(&path, &mut OpenOptions::new()).ok()?;
         let found = file.metadata().ok()?;
         if !os::is_write_locked(&file, 0, 0) {
-            if found.uid() == os::user_id() {
+            if found.uid() == os::state_owner() {
                 let _ = remove_if_ended(&path);
             }
             return None;
         }
-        let [magic, _, keys @ ..]: [u64; 2 + MAX_CARDS] = read(&file, 0)?;
+        let [magic, _, user, keys @ ..]: [u64; 3 + MAX_CARDS] = read(&file, 0)?;
         let is_sound = magic == MAGIC && found.len() == size_of::<Layout>() as u64;
         let is_owners_alone = found.is_file() && found.mode() & 0o022 == 0;
         (is_sound && is_owners_alone).then_some(Self {
             path,
             root,
-            owner: found.uid(),
+            owner: match found.uid() {
+                owner if os::is_outer_user(owner) => None,
+                os::UNMAPPED_USER if os::is_in_a_user_namespace() => Some(user as u32),
+                owner => Some(owner),
+            },
             keys,
         })
     }
