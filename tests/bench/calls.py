@@ -68,6 +68,8 @@ class Client:
     phases: dict[str, int]
     """Each one's name, and how many times it does what the name says."""
     variables: dict[str, str] = field(default_factory=dict)
+    most_free: int = GIB
+    """With more than this free at its end, it was not near its limit."""
 
 
 PYTORCH = [
@@ -91,6 +93,8 @@ VLLM = [
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         },
+        # vLLM always leaves 1 GiB, and room for its activations.
+        most_free=GIB * 3 // 2,
     )
 ]
 Figures = dict[str, dict[str, float]]
@@ -128,7 +132,7 @@ def phases_of(client: Client, command: Path, python: Path, is_capped: bool) -> l
         if done.returncode:
             raise Failure(f"the client ended with status {done.returncode}\n{done.stderr}")
         free, total = map(int, done.stdout.splitlines()[-1].split())
-        if total != client.limit or free >= GIB:
+        if total != client.limit or free > client.most_free:
             raise Failure(f"the client was not near its limit: {free} bytes of {total} were free")
         return [count(part) for part in log.read_text().split("mark\n")[:-1]]
 
