@@ -212,7 +212,7 @@ kept = tensor(int(sys.argv[1]) * 100)
     command = [PYTORCH, "app.py", "{n}"]
     ran, found = vary(bench, command, "--trace", "--limit", "4GiB", "--vary", "n=1..256")
     assert found["largest"] == (4096 - 200) // 100 and len(found["tries"]) <= 5, ran.stderr
-    assert "at the peak, app.py:2 held 3.71 GiB" in ran.stderr
+    assert "at the peak, app.py:2 (called from app.py:4) held 3.71 GiB" in ran.stderr
 
 
 def test_a_frameworks_own_limit_counts_as_memory(bench):

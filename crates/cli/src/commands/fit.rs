@@ -19,7 +19,7 @@ use crate::job::{Hook, Simulate};
 use crate::preload::preloadable;
 use crate::reporting::traces::Tracing;
 use crate::stderr::say;
-use vramcap_report::verdict::text::largest_lines;
+use vramcap_report::verdict::text::{largest_lines, parts};
 
 /// Find the smallest limit or the largest batch that works, by running a command several times
 #[derive(clap::Args)]
@@ -116,7 +116,8 @@ impl Fit {
             self.tracing.check(report, settings.log);
             let traces = report.devices.iter().flat_map(|it| &it.traces);
             let peak = traces.map(|it| &it.peak).max_by_key(|it| it.live);
-            for line in peak.into_iter().flat_map(largest_lines) {
+            let lines = peak.into_iter().flat_map(largest_lines);
+            for line in lines.chain(peak.and_then(parts)) {
                 say(format_args!("at the peak, {line}"));
             }
         }

@@ -126,13 +126,15 @@ impl ValueSearch {
 
     /// The largest value that the peaks so far say would fit.
     pub fn estimate(&self) -> Option<u64> {
-        let (best, earlier) = self.passes.split_last()?;
-        let other = self.beyond.or(earlier.last().copied());
-        let by_slope = other.and_then(|other| best.fills_at(other));
         // As if all of the peak grew with the value, which errs on the low side.
         let (value, share) = (0, 0.0);
-        let in_proportion = || best.fills_at(Point { value, share });
-        by_slope.or_else(in_proportion)
+        let in_proportion = || self.passes.last()?.fills_at(Point { value, share });
+        self.by_slope().or_else(in_proportion)
+    }
+
+    fn by_slope(&self) -> Option<u64> {
+        let (best, earlier) = self.passes.split_last()?;
+        best.fills_at(self.beyond.or(earlier.last().copied())?)
     }
 
     pub fn next_value(&self) -> Option<u64> {
@@ -149,6 +151,7 @@ impl ValueSearch {
             _ => (best.value.max(1) as f64 * end as f64).sqrt() as u64,
         };
         let estimate = self.estimate().unwrap_or(best.value * 2);
+        let is_level = matches!(self.passes[..], [first, .., last] if last.share <= first.share);
         let guess = match (self.failure, self.has_just_failed) {
             // The peaks so far may have been the optimiser's, which hides how the need grows.
             (Some(_), true) if best.share < 0.9 => best.value.midpoint(end),
@@ -166,6 +169,8 @@ impl ValueSearch {
                 estimate
             }
             (Some(_), _) => middle,
+            // The value has not begun to tell, so the peak is no measure of how far there is to go.
+            (None, _) if is_level && !self.was_tight => middle,
             (None, _) if self.surprises == 0 && self.passes.len() < 6 => estimate,
             (None, _) if best.share < 0.5 => estimate.max(best.value * 4),
             // A cache shrinks under pressure, so the peak stays level and tells nothing more.
@@ -183,7 +188,7 @@ impl ValueSearch {
 
     /// `was_tight` if it was refused something on the way, as a cache that has to shrink is.
     pub fn passed(&mut self, value: u64, share: f64, was_tight: bool) {
-        let was_expected = self.passes.len() < 2 || self.estimate().is_none_or(|it| value <= it);
+        let was_expected = self.passes.len() < 2 || self.by_slope().is_none_or(|it| value <= it);
         let is_full = share > 0.9;
         self.surprises += u32::from(is_full && (was_tight || !was_expected));
         self.was_tight |= is_full && was_tight;
@@ -245,6 +250,21 @@ mod tests {
             let (found, tries) = search("n=1..512", |it| (share(it) <= 1.0, share(it).min(1.05)));
             assert_eq!(found, Some(largest));
             assert!(tries <= 11, "{largest}: {tries}");
+        }
+    }
+
+    #[test]
+    fn a_length_beside_weights_that_nearly_fill_the_card_takes_few_tries() {
+        for (low, largest) in [(1, 700), (128, 9000), (1, 40_000)] {
+            for weights in [0.7, 0.9, 0.97] {
+                // Short inputs fit in what the allocator has to spare.
+                let grown = |value: f64| (value / (largest as f64 + 0.5) - 0.05).max(0.0) / 0.95;
+                let share = |value: f64| weights + (1.0 - weights) * grown(value);
+                let range = format!("n={low}..131072");
+                let (found, tries) = search(&range, |it| (share(it) <= 1.0, share(it)));
+                assert_eq!(found, Some(largest));
+                assert!(tries <= 9, "{range}, {largest}, {weights}: {tries}");
+            }
         }
     }
 
