@@ -9,6 +9,7 @@ from signal import SIGKILL, SIGTERM
 import pytest
 from support import GIB, MIB, wait_until
 from support.images import Engine
+from support.machine import COMMAND
 from support.podman import machine_with_podman
 from support.waiters import NO_ROOM
 
@@ -188,6 +189,18 @@ def test_a_container_comes_back_capped_after_a_logout(engine, way):
     assert again.ask(1024) == (True, 2048) and engine.groups() == {"g": 1024}
     outside = engine.start("vramcap run --group g -- ask")
     assert not outside.gets(1026) and outside.gets(1024)
+    again.finish()
+    engine.shell("rm -r .local/share/vramcap", check=True)
+    done = engine.shell(f"echo 2 | {engine.tool} start --attach --interactive kept")
+    assert done.returncode != 0 and done.stdout == ""
+
+
+def test_a_run_inside_the_container_stays_in_the_job(engine):
+    flags = f"-i --rm --volume {COMMAND}:/bin/vramcap:ro"
+    command = engine.under_run("--group g --limit 2GiB", flags)
+    inside = engine.start(f"{command} vramcap run --limit 1GiB -- ask")
+    assert inside.ask(1024) == (True, 1024) and engine.groups() == {"g": 1024}
+    assert inside.finish() == 0 and "vramcap" not in inside.stderr()
 
 
 def test_names_and_paths_stay_text(engine):
