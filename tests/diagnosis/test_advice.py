@@ -55,7 +55,7 @@ CLIENTS = {
     "catches the error, works on, and has a bug": Row(
         torch_job("works_on_and_then_has_a_bug"), "--limit 4GiB", "routine", cures=0
     ),
-    "try and finally": Row(torch_job("cleans_up"), "--limit 4GiB", "unclear"),
+    "try and finally": Row(torch_job("cleans_up"), "--limit 4GiB", "near_miss"),
     "a share of what is free": Row(torch_job("fills_what_it_sees"), "--limit 4GiB", "filled"),
     "probes, and then a bug": Row(
         torch_job("probes_and_then_has_a_bug"), "--limit 4GiB", "routine", cures=0
