@@ -1,4 +1,7 @@
-"""Prints the licences of the crates that a release links, which must travel with it."""
+"""Prints the licences of the crates that a release links, which must travel with it.
+
+Its argument is the release's target.
+"""
 
 import json
 import subprocess
@@ -6,7 +9,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-TARGET = "x86_64-unknown-linux-gnu"
 NOTICES = "LICEN", "NOTICE", "COPYRIGHT"
 
 
@@ -14,10 +16,10 @@ def cargo(arguments: str) -> str:
     return subprocess.check_output(["cargo", *arguments.split(), "--locked"], text=True)
 
 
-def main() -> None:
-    tree = cargo(f"tree --workspace --edges normal,no-proc-macro --prefix none --target {TARGET}")
+def main(target: str) -> None:
+    tree = cargo(f"tree --workspace --edges normal,no-proc-macro --prefix none --target {target}")
     linked = {" ".join(line.split()[:2]) for line in tree.splitlines()}
-    metadata = json.loads(cargo(f"metadata --format-version 1 --filter-platform {TARGET}"))
+    metadata = json.loads(cargo(f"metadata --format-version 1 --filter-platform {target}"))
     crates_by_text = defaultdict(list)
     for package in metadata["packages"]:
         crate = f"{package['name']} v{package['version']}"
@@ -33,4 +35,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What scripts/check-install and scripts/check-release share. They source it from the checkout's root.
+# What the scripts that check an installation share. They source it from the checkout's root.
 root=$PWD
 work=$(mktemp -d)
 # Under a closed folder, root's libraries would go elsewhere.
@@ -35,4 +35,12 @@ check_cap() {
     local library
     library=$(as_user "$1" vramcap env --format path)
     [[ -f $library && $library == "$work/$1/"* ]] || fail "vramcap env gave '$library'"
+}
+
+check_symbol_versions() {
+    local newest
+    # The simulated runtime's fronts use nothing of glibc, and need only that runtime.
+    newest=$(readelf --version-info "$1" | sed -n 's/.*\(GLIBC_[0-9.]\+\).*/\1/p' |
+        sort -V | tail -n 1)
+    printf '%s\n' "$newest" GLIBC_2.28 | sort -V --check=quiet || fail "$1 needs $newest"
 }
