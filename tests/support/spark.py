@@ -14,7 +14,8 @@ def set_up(bench, available=110 * GIB, cached=100 * GIB):
 def with_its_meminfo(bench):
     """Gives its /proc/meminfo to all that the bench starts, with or without --simulate."""
     preloads = bench.vramcap("run", *SPARK, "--", "printenv", "LD_PRELOAD", check=True).stdout
-    return bench.configure(LD_PRELOAD=preloads.strip().rpartition(":")[2])
+    machine = preloads.strip().rpartition(":")[2]
+    return bench.configure(LD_PRELOAD=machine.replace("$PLATFORM/", ""))
 
 
 def meminfo(program):
