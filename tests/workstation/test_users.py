@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import GIB, MIB, wait_until
@@ -114,12 +113,13 @@ def test_a_reserve_is_never_taken_in_a_race(bench, machine, whose):
         machine.write_policy('[user.alice]\nreserve = "9GiB"')
     else:
         run(machine, "--reserve 9GiB", "alice")
-    scripts = ("exec vramcap run -- racer", "bob"), ("exec vramcap run -- racer", "chen")
     machine.install("racer")
-    with ThreadPoolExecutor() as pool:
-        done = [*pool.map(lambda it: machine.shell(f"{it[0]} 2048 3000", it[1]), scripts)]
-    granted, refused = map(sum, zip(*(map(int, it.stdout.split()) for it in done), strict=True))
-    assert granted > 100 and refused > 100, "they did not race"
+    script = "exec vramcap run -- racer 2048 3000"
+    racers = [machine.start(script, user).process for user in ("bob", "chen")]
+    assert [it.stdout.readline() for it in racers] == ["ready\n"] * 2
+    for racer in racers:
+        print(file=racer.stdin, flush=True)
+    assert sum(int(it.stdout.readline()) for it in racers) > 100, "they did not race"
     assert bench.judge.figure("peak") == 2 * GIB
 
 
