@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import subprocess
+import sys
 
 import pytest
 from support import DEPS, GIB, ROOT, VRAMCAP
 from support.clients import FIXTURES, under_run
-from support.compile import compile_program
+from support.compile import compile_library, compile_program
 from support.runtimes import linked_to, real_runtime
 
 PER_THREAD = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
@@ -44,6 +46,29 @@ def test_a_static_runtime_is_told_that_it_needs_a_gpu(bench, major):
     [line] = ran.stderr.splitlines()
     assert "linked in statically" in line and "needs a real GPU" in line
     assert "0" not in ran.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("package", "named"),
+    [
+        ("cupy_backends", "CuPy"),
+        ("jax_plugins", "JAX"),
+        ("onnxruntime", "ONNX Runtime"),
+        ("other", "the Python package nvidia"),
+    ],
+)
+def test_a_wheel_that_cannot_run_is_named_also_where_cudnn_asks_for_it(bench, package, named):
+    library = compile_library("libasks.so", FIXTURES / "asks_for_tables.c")
+    copies = [bench.folder / "site-packages" / it / "libasks.so" for it in (package, "nvidia")]
+    for copy in copies:
+        copy.parent.mkdir(parents=True)
+        shutil.copy(library, copy)
+    script = """import ctypes, sys
+ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+framework, cudnn = map(ctypes.CDLL, sys.argv[1:])
+framework.ask(cudnn.ask)"""
+    said = bench.execute(*SIMULATED, sys.executable, "-c", script, *copies).stderr
+    assert f"{named} (libasks.so) has NVIDIA's runtime" in said and "-cudart" not in said
 
 
 def test_cuda_11_fails_cleanly(bench):

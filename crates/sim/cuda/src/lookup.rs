@@ -64,7 +64,7 @@ pub fn export_table(table: Out<Address>, _id: In<[u8; 16]>) -> Result {
     // NVRTC asks too, but compiles without the tables.
     let is_nvrtc = callers.iter().any(|it| it.contains("/libnvrtc"));
     if !is_nvrtc && !SAID.swap(true, Relaxed) {
-        let (who, way_out) = match callers.iter().find_map(|it| in_a_wheel(it)) {
+        let (who, way_out) = match in_a_wheel(&callers) {
             Some(wheel) => (wheel, "run that step on the CPU, or use a GPU"),
             None => (
                 "code such as TensorRT, cuDNN or NCCL".into(),
@@ -80,19 +80,24 @@ pub fn export_table(table: Out<Address>, _id: In<[u8; 16]>) -> Result {
     Err(Error::InvalidValue)
 }
 
-/// Names a library that came with a Python package, which its user cannot build another way.
-fn in_a_wheel(path: &str) -> Option<String> {
-    let (_, inside) = path.rsplit_once("-packages/")?;
-    let (package, file) = (inside.split('/').next()?, inside.rsplit('/').next()?);
-    let known = [
+/// Names the innermost library that came with a Python package, which its user cannot build another
+/// way. It may be one of NVIDIA's, such as cuDNN, and is then put down to the framework that called it.
+fn in_a_wheel(callers: &[String]) -> Option<String> {
+    const FRAMEWORKS: [(&str, &str); 3] = [
         ("cupy", "CuPy"),
         ("jax", "JAX"),
         ("onnxruntime", "ONNX Runtime"),
     ];
-    let name = match known.iter().find(|(start, _)| package.starts_with(start)) {
+    let packaged = callers.iter().filter_map(|it| it.rsplit_once("-packages/"));
+    // vramcap's own wheel holds the simulated card.
+    let mut paths = packaged
+        .map(|(_, inside)| inside)
+        .filter(|it| !it.starts_with("vramcap"))
+        .peekable();
+    let innermost = *paths.peek()?;
+    let (package, file) = (innermost.split('/').next()?, innermost.rsplit('/').next()?);
+    let name = match paths.find_map(|path| FRAMEWORKS.iter().find(|it| path.starts_with(it.0))) {
         Some((_, name)) => (*name).into(),
-        // vramcap's own wheel holds the simulated card.
-        None if package.starts_with("vramcap") => return None,
         None => format!("the Python package {}", package.escape_debug()),
     };
     Some(format!("{name} ({})", file.escape_debug()))
@@ -100,7 +105,7 @@ fn in_a_wheel(path: &str) -> Option<String> {
 
 /// The file of each frame of this thread's stack, innermost first.
 fn callers() -> Vec<String> {
-    let mut frames = [std::ptr::null_mut(); 16];
+    let mut frames = [std::ptr::null_mut(); 64];
     // SAFETY: the array has room for as many frames as are asked for.
     let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
     let file = |frame: &*mut libc::c_void| {
