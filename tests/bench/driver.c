@@ -168,7 +168,8 @@ ANSWER(cuDeviceGet, (int *device, int ordinal), *device = ordinal)
 ANSWER(cuDeviceGetUuid, (char *uuid, int device), memset(uuid, 0xbe, 16))
 ANSWER(cuDeviceGetUuid_v2, (char *uuid, int device), memset(uuid, 0xbe, 16))
 ANSWER(cuDeviceGetName, (char *name, int length, int device), snprintf(name, length, "Do-nothing"))
-ANSWER(cuDeviceGetAttribute, (int *value, int attribute, int device), *value = 1)
+/* It can do everything, but attribute 18 would make it a card that shares the machine's memory. */
+ANSWER(cuDeviceGetAttribute, (int *value, int attribute, int device), *value = attribute != 18)
 ANSWER(cuDeviceTotalMem_v2, (size_t *bytes, int device), *bytes = CARD_BYTES)
 ANSWER(cuDevicePrimaryCtxRetain, (Handle *context, int device), context_references++;
       *context = CONTEXT)

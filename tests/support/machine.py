@@ -20,8 +20,11 @@ THREE_USERS = USERS | {"chen": 51003}
 COMMAND, PRELOAD = "/usr/local/bin/vramcap", "/usr/local/lib/libvramcap.so"
 MOUNTS = """set -e
 cp -a /etc "$1/etc"; mount --bind "$1/etc" /etc; mount --bind "$1/local" /usr/local
-# Root's `status --all-users` would find the groups of the tests that run beside this one.
-exec 3<"$1"; mount -t tmpfs none "$2"; mkdir -p "$1"; mount -c --rbind /proc/self/fd/3 "$1"; exec 3<&-
+# Root's `status --all-users` would find the groups of the tests that run beside this one. So of the
+# temporary folder, $2, only the folders that are named after it stay in sight.
+temporary=$2; shift 2; mount -t tmpfs -o mode=1777 none /var/tmp
+for kept; do mkdir -p "/var/tmp/$kept"; mount --rbind "$temporary/$kept" "/var/tmp/$kept"; done
+mount --move /var/tmp "$temporary"
 for folder in /home /dev/shm /var/tmp; do mount -t tmpfs -o mode=1777 none $folder; done
 echo ready; read -r _"""
 
@@ -50,10 +53,10 @@ class Asker(Program):
 class Machine:
     def __init__(self, bench):
         self.furnish(bench)
-        tests = Path(tempfile.gettempdir())
-        if any(tests in it.parents for it in (ROOT, BUILD, DEPS)):
-            tests = bench.folder.parent
-        mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", str(bench.folder), str(tests)]
+        temporary, needed = Path(tempfile.gettempdir()), (ROOT, BUILD, DEPS, bench.folder)
+        kept = [it.relative_to(temporary) for it in needed if temporary in it.parents]
+        arguments = map(str, (bench.folder, temporary, *kept))
+        mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", *arguments]
         holder = Program(mounts, self.environment)
         bench.programs.append(holder)
         assert holder.process.stdout.readline() == "ready\n", holder.stderr()
