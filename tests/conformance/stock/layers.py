@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 
 import torch
 
@@ -26,7 +27,8 @@ for _ in range(3):
     optimizer.zero_grad()
     model(torch.randn(options.batch, options.width, device="cuda")).mean().backward()
     optimizer.step()
-print("trained", len(optimizer.state), "of", len(layers), "tensors")
+# In one write, since torchrun's ranks share an unbuffered stdout.
+sys.stdout.write(f"trained {len(optimizer.state)} of {len(layers)} tensors\n")
 if is_distributed:
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
