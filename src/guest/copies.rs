@@ -4,10 +4,10 @@
 //! by: it keeps no state, and hands what still reaches it to the first.
 
 use std::ffi::CStr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBool;
-use vramcap_core::os;
-use vramcap_core::settings::STAND_BY_VARIABLE;
 
 use super::elf::{self, Object};
 
@@ -23,14 +23,18 @@ pub fn ahead() -> Option<&'static Object> {
     earlier.find(|object| is_other_copy(object))
 }
 
+static IS_TOLD_TO_STAND_BY: AtomicBool = AtomicBool::new(false);
+
 pub fn is_standing_by() -> bool {
-    static IS_STANDING_BY: OnceBool = OnceBool::new();
-    IS_STANDING_BY.get_or_init(|| ahead().is_some() || is_told_to_stand_by())
+    static IS_BEHIND: OnceBool = OnceBool::new();
+    IS_TOLD_TO_STAND_BY.load(Relaxed) || IS_BEHIND.get_or_init(|| ahead().is_some())
 }
 
-/// The command reads the real figures in a child, which `/etc/ld.so.preload` reaches too.
-fn is_told_to_stand_by() -> bool {
-    !os::is_secure_exec() && std::env::var_os(STAND_BY_VARIABLE).is_some()
+/// The command reads the real figures in a child, which `/etc/ld.so.preload` reaches too. That child
+/// calls this before it loads the driver. A variable would lift the cap of any program that had it.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramcap_stand_by() {
+    IS_TOLD_TO_STAND_BY.store(true, Relaxed);
 }
 
 /// The acting copy's function of this name. None if this copy acts, or if that one lacks it.

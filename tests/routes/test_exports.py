@@ -8,7 +8,7 @@ from support.symbols import declared_hooks, exports
 
 LOADER = {"dlopen", "dlsym", "dlvsym"}
 SANITIZER = {"__asan_default_options"}
-TRACER = {"vramcap_trace_next", "vramcap_trace_leave_out_pytorch"}
+INTERNAL = {"vramcap_trace_next", "vramcap_trace_leave_out_pytorch", "vramcap_stand_by"}
 RUNTIME = {
     "cudaMalloc",
     "cudaMallocAsync",
@@ -27,7 +27,7 @@ def test_exports_are_the_hooks_and_the_c_api(bench):
     c_api = set(re.findall(r"\b(vramcap_\w+)\(", (ROOT / "include/vramcap.h").read_text()))
     assert (
         exports(bench.library)
-        == declared_hooks().keys() | RUNTIME | LOADER | SANITIZER | TRACER | c_api
+        == declared_hooks().keys() | RUNTIME | LOADER | SANITIZER | INTERNAL | c_api
     )
 
 

@@ -86,6 +86,16 @@ impl Api {
     }
 }
 
+/// Has a library from `/etc/ld.so.preload` pass every call on, so that this process sees the real
+/// figures. It must come before the driver is loaded.
+pub fn bypass_the_preload() {
+    let process = Library::this();
+    // SAFETY: the library gives this name this signature.
+    if let Ok(stand_by) = unsafe { process.get::<extern "C" fn()>(b"vramcap_stand_by") } {
+        stand_by();
+    }
+}
+
 /// A terminated string that the driver wrote.
 pub fn text(buffer: &[u8]) -> String {
     let written = std::ffi::CStr::from_bytes_until_nul(buffer).unwrap_or_default();

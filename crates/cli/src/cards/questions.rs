@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use vramcap_core::os::host_memory::MachineMemory;
 
 use super::nvml::Nvml;
-use super::survey;
+use super::{api, survey};
 use crate::process::descriptors;
 
 /// Makes this executable the child.
@@ -40,6 +40,7 @@ pub fn answer_all() -> io::Result<()> {
     // SAFETY: the name is terminated.
     unsafe { libc::prctl(libc::PR_SET_NAME, c"card-reader".as_ptr()) };
     descriptors::release_all_but(libc::STDIN_FILENO);
+    api::bypass_the_preload();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (mut answers, (sender, questions)) = (socket.try_clone()?, mpsc::channel());
     // The driver gets a thread of its own, so that this one sees the end even if that one hangs.

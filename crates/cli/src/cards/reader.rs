@@ -22,7 +22,6 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use vramcap_core::settings::STAND_BY_VARIABLE;
 
 use super::Card;
 use super::questions::{Answer, Question, VARIABLE};
@@ -192,7 +191,6 @@ impl Session {
         let child = command
             .arg0("card-reader")
             .env(VARIABLE, "1")
-            .env(STAND_BY_VARIABLE, "1")
             // Out of reach of the signals that are meant for a job.
             .process_group(0)
             .stdin(OwnedFd::from(its_end))

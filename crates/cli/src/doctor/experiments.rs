@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
-use vramcap_core::settings::{Key, STAND_BY_VARIABLE, Settings};
+use vramcap_core::settings::{Key, Settings};
 use vramcap_report::{Exit, Report};
 
 use crate::exit;
@@ -40,7 +40,6 @@ impl<'a> Experiments<'a> {
         let mut command = Command::new(env::current_exe()?);
         command.arg("doctor").env_remove("LD_PRELOAD");
         command.envs(self.simulate.machine()?.map(|it| ("LD_PRELOAD", it)));
-        command.env(STAND_BY_VARIABLE, "1");
         command.envs(self.simulate.variables(card_folder.path())?);
         self.ask(command, probe)
     }

@@ -36,9 +36,6 @@ pub const ENCLOSING_VARIABLE: &str = "VRAMCAP_ENCLOSING";
 /// What `vramcap env` sets after an error. A shell ignores its exit status, and would go on uncapped.
 pub const ENV_FAILED_VARIABLE: &str = "VRAMCAP_ENV_FAILED";
 
-/// Makes the library pass every call on, in the children that read the real figures for the command.
-pub const STAND_BY_VARIABLE: &str = "VRAMCAP_STAND_BY";
-
 /// Where a setting came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -43,7 +43,10 @@ impl Probe {
 
     pub fn execute(self) -> Result<ExitCode> {
         match self {
-            Self::Survey => answer(survey::take()),
+            Self::Survey => {
+                api::bypass_the_preload();
+                answer(survey::take())
+            }
             Self::Context { device } => answer(hold_some_memory(device)),
             Self::Route { route } => answer(route.go_past_the_cap()),
             Self::Spill { kind, most } => answer(kind.largest(most)),
