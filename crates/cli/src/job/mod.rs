@@ -17,7 +17,7 @@ use vramcap_core::group::Entrant;
 use vramcap_core::history::History;
 use vramcap_core::ledger::{Chain, Ledger, Role};
 use vramcap_core::settings::{LogLevel, RUN_VARIABLE, Settings, UserBudget, default_state_dir};
-use vramcap_core::store::{Handover, ROOT, StateDir, tidy_notices};
+use vramcap_core::store::{Handover, HandoverFile, ROOT, StateDir, tidy_notices};
 use vramcap_core::units::Label;
 use vramcap_core::{group, os};
 use vramcap_report::{Exit, Report, SIMULATED};
@@ -50,6 +50,7 @@ pub struct Job {
     is_simulated: bool,
     was_living: bool,
     handover: Option<Arc<Handover>>,
+    _handover_file: Option<HandoverFile>,
     variables: Vec<(String, OsString)>,
     /// Those that put a process on the same card.
     card_variables: Vec<(String, OsString)>,
@@ -98,11 +99,11 @@ impl Job {
         if settings.report.is_some() {
             History(&chain.links[own].ledger).start_reporting();
         }
-        let handover = tell_descendants(&mut settings, &chain, container.is_some())?;
-        let launch = container.map(|it| Launch::prepare(it, &settings));
-        let launch = launch
-            .transpose()
-            .inspect_err(|_| handover.iter().for_each(|it| it.close()))?;
+        let (handover, handover_file) = open_handover(&settings, container.is_some());
+        tell_descendants(&mut settings, &chain, handover.as_ref())?;
+        let launch = container
+            .map(|it| Launch::prepare(it, &settings))
+            .transpose()?;
         let mut variables = settings.variables();
         variables.push((
             RUN_VARIABLE.into(),
@@ -118,7 +119,8 @@ impl Job {
             own,
             is_simulated: simulate.is_given(),
             was_living,
-            handover,
+            handover: handover.map(Arc::new),
+            _handover_file: handover_file,
             variables,
             card_variables: simulate.variables(&card_folder)?,
             simulated_machine: simulate.machine()?,
@@ -256,12 +258,24 @@ fn label(settings: &Settings, words: &[OsString]) -> Label {
     settings.label.clone().unwrap_or_else(by_default)
 }
 
-/// Fills in `from_run`, and gives the handover that it names.
+/// Only a container, or root's command, can change user. One that finds no handover says so.
+fn open_handover(
+    settings: &Settings,
+    is_container: bool,
+) -> (Option<Handover>, Option<HandoverFile>) {
+    match settings.former_user() {
+        None if is_container => Handover::open_to_containers().ok().unzip(),
+        None if os::outer_user_id() == 0 => (Handover::open().ok(), None),
+        _ => (None, None),
+    }
+}
+
+/// Fills in `from_run`.
 fn tell_descendants(
     settings: &mut Settings,
     chain: &Chain,
-    is_container: bool,
-) -> Result<Option<Arc<Handover>>> {
+    handover: Option<&Handover>,
+) -> Result<()> {
     let has_changed_user = settings.former_user().is_some();
     let from_run = &mut settings.from_run;
     for parent in chain.with_role(Role::Group).skip(1) {
@@ -274,19 +288,11 @@ fn tell_descendants(
     if let Some(path) = &settings.report {
         from_run.report = Some(path.to_string_lossy().into());
     }
-    if has_changed_user {
-        return Ok(None);
+    if !has_changed_user {
+        from_run.user = Some(os::outer_user_id());
+        from_run.handover = handover.map(|it| it.address.clone());
     }
-    from_run.user = Some(os::outer_user_id());
-    // Only a container, or root's command, can change user. One that finds no handover says so.
-    let handover = match is_container {
-        true => Handover::open_to_containers().ok(),
-        false => (from_run.user == Some(0))
-            .then(Handover::open)
-            .and_then(Result::ok),
-    };
-    from_run.handover = handover.as_ref().map(|it| it.address.clone());
-    Ok(handover.map(Arc::new))
+    Ok(())
 }
 
 fn check_outputs(settings: &Settings) -> Result<()> {
@@ -307,7 +313,6 @@ fn check_outputs(settings: &Settings) -> Result<()> {
 impl Drop for Job {
     fn drop(&mut self) {
         self.inbox.iter().for_each(Inbox::clear);
-        self.handover.iter().for_each(|it| it.close());
     }
 }
 

@@ -48,6 +48,15 @@ fn tidy_files() {
     }
 }
 
+/// Removes a socket's file. The [`Handover`] cannot: the thread that waits on it never drops it.
+pub struct HandoverFile(PathBuf);
+
+impl Drop for HandoverFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
 pub struct Handover {
     listener: UnixListener,
     /// The socket's name, and the secret.
@@ -59,24 +68,21 @@ impl Handover {
         Self::open_as(format!("vramcap-{}", os::unique_suffix()))
     }
 
-    /// One that a container can reach. It must be [closed](Self::close).
-    pub fn open_to_containers() -> io::Result<Self> {
+    /// One that a container can reach, for as long as its file is kept.
+    pub fn open_to_containers() -> io::Result<(Self, HandoverFile)> {
         tidy_files();
-        Self::open_as(format!("{FILE_PREFIX}{}", os::unique_suffix()))
+        let name = format!("{FILE_PREFIX}{}", os::unique_suffix());
+        let file = HandoverFile(os::shared_memory().join(&name));
+        let handover = Self::open_as(name)?;
+        fs::set_permissions(&file.0, Permissions::from_mode(0o666))?;
+        Ok((handover, file))
     }
 
     fn open_as(name: String) -> io::Result<Self> {
         let (listener, mut random) = (UnixListener::bind_addr(&address_of(&name)?)?, [0; 16]);
-        if let Some(file) = file_of(&name) {
-            fs::set_permissions(file, Permissions::from_mode(0o666))?;
-        }
         getrandom::fill(&mut random)?;
         let address = (name, format!("{:032x}", u128::from_le_bytes(random)));
         Ok(Self { listener, address })
-    }
-
-    pub fn close(&self) {
-        let _ = file_of(&self.address.0).map(fs::remove_file);
     }
 
     pub fn next_caller(&self) -> io::Result<UnixStream> {
