@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from clocks import on_a_steady_clock
 from support import GIB, MIB, OUT_OF_MEMORY, wait_until
 from support.cards import ALLOWANCE, WSL, fill, launch
 from support.compile import FIXTURES, compile_library
 from support.program import OUT
+from support.staging import Call
 
 LIMIT, CONTEXT, MODULE = 4 * GIB, 300 * MIB, 40 * MIB
 any_nvml = pytest.mark.parametrize("pids", ["own", "shifted", "none"])
@@ -19,8 +21,9 @@ def card(bench):
     return bench.configure(sim_context=CONTEXT, sim_module=MODULE, sim_desktop="1500MiB")
 
 
-def wait_for_its_context_to_begin(program):
-    wait_until(lambda: "nanosleep" in Path(f"/proc/{program.process.pid}/wchan").read_text())
+def context_in_the_making(program):
+    """It stands in the driver, between the readings of the card before it and after it."""
+    return Call(program, "cuDevicePrimaryCtxRetain", OUT, 0, held_at="cuDevicePrimaryCtxRetain")
 
 
 @any_nvml
@@ -105,14 +108,13 @@ def test_a_context_may_pass_the_ceiling_and_then_all_is_refused(card):
 @pytest.mark.parametrize(("taken", "leaves"), [(2 * GIB, False), (600 * MIB, True)])
 def test_a_neighbour_does_not_inflate_a_context(card, pids, taken, leaves):
     neighbour = card.configure(sim_nvml_pids=pids).start().use()
-    program = card.start(env=card.environment(preload=True, limit=LIMIT, sim_context_ms=1500))
+    program = card.start(env=card.environment(preload=True, limit=LIMIT))
     program.ok("cuInit", 0)
     program.ok("cuDeviceTotalMem_v2", OUT, 0)
-    with ThreadPoolExecutor() as pool:
-        starting = pool.submit(program.use)
-        wait_for_its_context_to_begin(program)
-        neighbour.alloc(taken)
-        starting.result()
+    starting = context_in_the_making(program)
+    neighbour.alloc(taken)
+    assert starting.finish()[0] == 0
+    program.use()
     if leaves:
         neighbour.finish()
     assert program.used() == CONTEXT
@@ -125,15 +127,17 @@ def test_a_members_block_in_flight_does_not_inflate_a_context(card, pids):
     source = FIXTURES / "groups/linger.c"
     linger = compile_library("liblinger.so", source, "-Wl,--no-as-needed", driver)
     fellow = card.start(env=card.environment(LD_PRELOAD=f"{card.library} {linger}")).use()
-    program = card.start(env=card.environment(preload=True, sim_context_ms=1500))
+    program = card.start(env=card.environment(preload=True))
     program.ok("cuInit", 0)
+    starting = context_in_the_making(program)
     with ThreadPoolExecutor() as pool:
-        starting = pool.submit(program.use)
-        wait_for_its_context_to_begin(program)
         allocating = pool.submit(fellow.alloc, 200 * MIB)
-        starting.result()
         wait_until(lambda: ") T " in Path(f"/proc/{fellow.process.pid}/stat").read_text())
-        fellow.process.send_signal(signal.SIGCONT)
+        try:
+            assert starting.finish()[0] == 0
+            program.use()
+        finally:
+            fellow.process.send_signal(signal.SIGCONT)
         allocating.result()
     assert program.used() == card.judge.figure("used") == 2 * CONTEXT + 200 * MIB
 
@@ -141,7 +145,8 @@ def test_a_members_block_in_flight_does_not_inflate_a_context(card, pids):
 @any_nvml
 def test_members_that_start_at_once_do_not_charge_each_other(card, pids):
     card.configure(sim_nvml_pids=pids, sim_context_ms=700, limit="8GiB", group="herd")
-    members = [card.start(env=card.environment(preload=True)) for _ in range(8)]
+    environment = card.environment(**on_a_steady_clock(card))
+    members = [card.start(env=environment) for _ in range(8)]
     for member in members:
         member.ok("cuInit", 0)
     with ThreadPoolExecutor(len(members)) as pool:

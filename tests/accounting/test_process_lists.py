@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from clocks import on_a_steady_clock
 from support import GIB, MIB, OUT_OF_MEMORY
 from support.calls import Calls
 from support.cards import LINUX, WSL, every_kind, fill, launch, with_figures
@@ -88,7 +89,7 @@ def test_a_lone_member_pays_nothing_for_those_that_have_gone(bench, calls, kind)
 
 @every_kind
 def test_a_restless_desktop_does_not_make_every_call_read_the_list(bench, calls, kind):
-    program = kind.set_up(bench).capped(limit="1GiB")
+    program = kind.set_up(bench).capped(limit="1GiB", **on_a_steady_clock(bench))
     calls.clear()
     flicker = f"driver.vramcapSimSetDesktop(0, size({GIB} + step % 7 * {PAGE}))"
     repeat(program, f"{flicker}; take({PAGE}){FREE}; {ASK}", 500)
@@ -98,7 +99,8 @@ def test_a_restless_desktop_does_not_make_every_call_read_the_list(bench, calls,
 @with_figures
 def test_members_that_allocate_at_once_read_little_and_keep_to_the_limit(bench, calls, kind):
     kind.set_up(bench, sim_first_launch=LAUNCH, limit="3GiB", group="herd")
-    members = [bench.capped() for _ in range(4)]
+    steady = on_a_steady_clock(bench)
+    members = [bench.capped(**steady) for _ in range(4)]
     pids = [member.pid() for member in members]
     calls.clear()
     with ThreadPoolExecutor(len(members)) as pool:

@@ -3,7 +3,6 @@
 import json
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP, wait_until
@@ -12,6 +11,7 @@ from support.groups import assert_room, kill, only_group
 from support.jobs import job, run_reported
 from support.machine import Machine
 from support.program import OUT
+from support.staging import Call
 
 BLOCK = 16 * MIB
 
@@ -39,7 +39,7 @@ def test_what_idle_members_have_launched_is_counted(bench, kind, groups):
 
 
 @with_figures
-@pytest.mark.parametrize("ending", [[], ["free"], ["sleep=1000", "kill=9"]], ids=str)
+@pytest.mark.parametrize("ending", [[], ["free"], ["until_reported=1800", "kill=9"]], ids=str)
 def test_a_gate_sees_the_peak_however_its_members_end(bench, kind, ending):
     """The last launches while two others idle. Killed members are seen only by `run`."""
     kind.set_up(bench, sim_context="298MiB", sim_first_launch="300MiB").judge.figure("used")
@@ -98,15 +98,14 @@ def test_contexts_that_start_together_keep_to_the_users_budget(bench):
 def test_on_wsl_a_neighbour_that_exits_does_not_hide_a_context(bench, held):
     neighbour = WSL.set_up(bench, sim_context="500MiB").start().use()
     held and neighbour.alloc(held)
-    program = bench.start(env=bench.environment(preload=True, limit="2GiB", sim_context_ms=500))
+    program = bench.start(env=bench.environment(preload=True, limit="2GiB"))
     program.ok("cuInit", 0)
     program.ok("cuDeviceTotalMem_v2", OUT, 0)
-    with ThreadPoolExecutor() as pool:
-        starting = pool.submit(program.use)
-        wait_until(lambda: "nanosleep" in Path(f"/proc/{program.process.pid}/wchan").read_text())
-        neighbour.finish()
-        starting.result()
-    fill(program)
+    retain = "cuDevicePrimaryCtxRetain"
+    starting = Call(program, retain, OUT, 0, held_at=retain)
+    neighbour.finish()
+    assert starting.finish()[0] == 0
+    fill(program.use())
     assert 2 * GIB - BLOCK < program.figure("used") <= 2 * GIB
 
 

@@ -43,6 +43,10 @@ def test_two_servers_share_a_card_and_each_fills_its_own_part(bench):
         listed = json.loads(bench.vramcap("status", "--json", check=True).stdout)["groups"]
         return {group["name"]: group for group in listed}
 
+    def has_its_reserve(name):
+        # A group is listed before its bid is made.
+        return any(it["reserve"] == sizes[name] for it in groups().get(name, {}).get("devices", []))
+
     def is_filled(server, size, held):
         cache = cache_tokens(server.log.read_text()) * SMALL.token_bytes
         return size - ITS_MARGIN - 512 * MIB < cache + OVERHEAD < held <= size - ITS_MARGIN
@@ -62,7 +66,7 @@ def test_two_servers_share_a_card_and_each_fills_its_own_part(bench):
         wait_until(lambda: bench.vramcap(*health).returncode == 0, 15)
 
         with server("compiled", COMPILED) as compiled:
-            wait_until(lambda: "compiled" in groups(), PATIENCE)
+            wait_until(lambda: has_its_reserve("compiled"), PATIENCE)
             # While the second one starts, a neighbour takes all that it is given.
             taken = fill(bench.under_run("--simulate", L4.card, "--group", "greedy"))
             assert 0 < TOTAL - sum(sizes.values()) - taken < GIB

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from pacing import on_a_steady_clock
 from support import GIB, MIB, VRAMCAP, wait_until
 from support.jobs import job, run_reported, suggestions, verdict
 
@@ -100,9 +101,9 @@ def test_a_process_that_died_is_not_hidden_by_one_that_survived_later(bench):
 
 def test_a_steady_load_is_no_leak_but_growth_beside_a_model_is(bench):
     layers = ["hold=64", "sleep=50"] * 70
-    ran, _ = run_reported(bench, job(*layers), "--limit", "3GiB")
+    ran, _ = run_reported(bench, on_a_steady_clock(job(*layers)), "--limit", "3GiB")
     assert verdict(bench)["cause"] == "filled" and "a leak" not in ran.stderr
-    run_reported(bench, job("hold=4096", *layers), "--limit", "7GiB")
+    run_reported(bench, on_a_steady_clock(job("hold=4096", *layers)), "--limit", "7GiB")
     assert verdict(bench)["cause"] == "growth"
 
 

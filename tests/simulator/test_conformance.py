@@ -275,7 +275,8 @@ def test_a_simulated_card_is_labelled_so_even_without_the_flag(bench):
 def test_a_child_that_hangs_costs_only_its_own_case(bench):
     nvcc = script(bench, "nvcc", "sleep 600")
     cases = ["runtime/static", "framework/jax"]
-    run = gpu_check(bench, "--dry-run", "--nvcc", nvcc, "--timeout", 5, *cases)
+    # The children that do not hang have no longer than this either.
+    run = gpu_check(bench, "--dry-run", "--nvcc", nvcc, "--timeout", 20, *cases)
     assert run.returncode == 1 and "timed out" in run.stdout
     assert list(statuses(bench).values()) == ["failed", "dry run"]
 
