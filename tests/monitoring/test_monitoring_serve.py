@@ -8,7 +8,16 @@ from contextlib import ExitStack, suppress
 
 import pytest
 from support import DEPS, EXAMPLES, GIB, MIB, OUT_OF_MEMORY, ROOT, VRAMCAP, wait_until
-from support.groups import SERVERS, background, get, kill, only_group, over_seconds, serving
+from support.groups import (
+    SERVERS,
+    background,
+    get,
+    kill,
+    only_group,
+    over_seconds,
+    reserved_port,
+    serving,
+)
 
 SHARED = {"group": "team", "limit": "1GiB"}
 DEPLOY = ROOT / "examples/deploy"
@@ -151,9 +160,6 @@ def test_promtool_accepts_the_metrics_and_the_examples(bench):
 
 
 def test_prometheus_fires_the_example_alert_during_the_pool_growth_replay(bench):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-
     def ask(path):
         with suppress(OSError):
             status, body = get(port, f"/api/v1/{path}")
@@ -163,7 +169,7 @@ def test_prometheus_fires_the_example_alert_during_the_pool_growth_replay(bench)
         alerts = ask("alerts")["alerts"]
         return [alert["labels"] for alert in alerts if alert["state"] == "firing"]
 
-    with serving(bench) as server:
+    with reserved_port() as port, serving(bench) as server:
         config = (DEPLOY / "prometheus.yml").read_text()
         config = config.replace(":9479", f":{server.port}").replace("15s", "250ms")
         (bench.folder / "prometheus.yml").write_text(config)

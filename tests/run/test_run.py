@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -90,9 +91,14 @@ def test_ignored_signals_stay_ignored(bench):
 
 
 def test_the_library_is_checked_before_the_start(bench):
-    environment = bench.environment(XDG_DATA_HOME=bench.folder / "data")
-    show = ["run", "--", "printenv", "LD_PRELOAD"]
-    library = Path(bench.vramcap(*show, env=environment).stdout.strip().replace("$PLATFORM/", ""))
-    library.write_bytes(b"damaged")
-    assert bench.vramcap(*show, env=environment).stderr == ""
-    assert library.read_bytes() == bench.library.read_bytes()
+    # Root would pass over pytest's closed folders, for one whose library other tests have mapped.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        environment = bench.environment(XDG_DATA_HOME=folder)
+        show = ["run", "--", "printenv", "LD_PRELOAD"]
+        preload = bench.vramcap(*show, env=environment).stdout.strip()
+        library = Path(preload.replace("$PLATFORM/", ""))
+        assert Path(folder) in library.parents
+        library.write_bytes(b"damaged")
+        assert bench.vramcap(*show, env=environment).stderr == ""
+        assert library.read_bytes() == bench.library.read_bytes()

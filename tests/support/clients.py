@@ -6,7 +6,6 @@ same card, since the bench names its folder.
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +13,7 @@ import urllib.error
 import urllib.request
 
 from support import DEPS, ROOT, VRAMCAP, wait_until
+from support.groups import reserved_port
 from support.program import PUPPET, Program
 
 FIXTURES = ROOT / "tests/fixtures/clients"
@@ -118,15 +118,13 @@ def triton(bench, *flags, pool):
     stub = TRITON / f"python_backend_stubs/{PYTHON_VERSION}/triton_python_backend_stub"
     for file in (stub, *(TRITON / "backends/python").iterdir()):
         (backend / file.name).symlink_to(file)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     command = [
         *under_run(*flags),
         TRITON / "bin/tritonserver",
         f"--model-repository={model.parent}",
         f"--backend-directory={backend.parent}",
         f"--cuda-memory-pool-byte-size=0:{pool}",
-        *("--http-address=127.0.0.1", f"--http-port={port}"),
+        "--http-address=127.0.0.1",
         *("--allow-grpc=false", "--allow-metrics=false", "--exit-timeout-secs=5"),
     ]
     # The stub embeds Python, and must find this one.
@@ -136,11 +134,15 @@ def triton(bench, *flags, pool):
         MODEL_PACKAGES=TRITON_PACKAGES,
         PYTHONDONTWRITEBYTECODE=1,
     )
-    log, server = bench.folder / "triton.log", Triton(port)
+    log = bench.folder / "triton.log"
     with (
+        reserved_port() as port,
         log.open("w") as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
+        subprocess.Popen(
+            [*command, f"--http-port={port}"], env=environment, stdout=output, stderr=output
+        ) as process,
     ):
+        server = Triton(port)
         try:
             wait_until(lambda: process.poll() is not None or server.is_ready(), 120)
             assert process.poll() is None, log.read_text()

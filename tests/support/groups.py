@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import closing, contextmanager, suppress
@@ -85,6 +86,16 @@ def serving(bench, *flags, launcher=()):
         assert greeting.startswith("vramcap: listening on http://127.0.0.1:"), greeting
         server.port = int(greeting.rpartition(":")[2])
         yield server
+
+
+@contextmanager
+def reserved_port():
+    """A loopback port for a server that sets SO_REUSEADDR. It stays bound here, without listening,
+    so that the kernel gives it to no other test meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def get(port, path, method="GET"):

@@ -1,6 +1,7 @@
 """The parent's end of a puppet: a CUDA program that a test drives call by call."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -118,8 +119,9 @@ class Program:
         return self.python("result = os.getpid()")
 
     def stderr(self):
-        self.errors.seek(0)
-        return self.errors.read().decode()
+        # The program shares this file's offset. After a seek, it would write over its first lines.
+        file = self.errors.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode()
 
     def finish(self):
         self.process.stdin.close()
