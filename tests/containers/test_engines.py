@@ -162,6 +162,10 @@ def detached(engine, settings):
     job = engine.start(f"echo 1 $$; {engine.under_run(settings, '--detach')} {HOLDS}")
     pid = job.answer()[1]
     wait_until(lambda: used(engine) == 1024)
+    # The container starts before the tool has listed it and ended. Until then, `run` would pass a
+    # signal to the tool.
+    names = f"for it in $(cat /proc/{pid}/task/{pid}/children); do cat /proc/$it/comm; done"
+    wait_until(lambda: engine.tool not in engine.shell(names).stdout.splitlines())
     return job, pid
 
 

@@ -7,6 +7,7 @@ import pytest
 from support import DEPS, GIB, MIB, OUT_OF_MEMORY, wait_until
 from support.groups import assert_room, kill
 from support.machine import PRELOAD, Machine
+from support.processes import has_ended
 
 FIRST, LAST = DEPS / "released/bin/vramcap", DEPS / "released-0.1/bin/vramcap"
 pytestmark = pytest.mark.skipif(not LAST.exists(), reason="0.1 is not in this clone's history")
@@ -35,7 +36,7 @@ def test_what_an_older_group_left_behind_is_removed(bench, old):
     veteran = bench.start(old, "run", "--group", "g", "--limit", "4GiB", "--").use()
     pid = veteran.pid()
     kill(veteran)
-    wait_until(lambda: bench.execute("grep", "-q", "ledger", f"/proc/{pid}/maps").returncode)
+    wait_until(lambda: has_ended(pid))
     assert list(bench.state_dir.glob("g/*.ledger"))
     bench.vramcap("run", "--group", "g", "--", "true", check=True)
     assert not list(bench.state_dir.glob("*/*.ledger"))

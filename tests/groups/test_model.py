@@ -11,6 +11,7 @@ import pytest
 from support import MIB, wait_until
 from support.cards import KINDS
 from support.machine import Machine
+from support.processes import children, has_ended
 from support.program import OUT
 
 SEEDS = range(int(os.environ.get("VRAMCAP_TEST_SEEDS", "1")))
@@ -95,11 +96,13 @@ def test_the_rule_decides_every_request(bench, kind, seed):
     def kill(group):
         for key in [key for key in members if key[0] == group][:1]:
             asker = members.pop(key)
+            tree = children(asker.process.pid)
             asker.process.kill()
             # One that has changed user outlives its `run`.
             asker.finish()
             del model.held[key]
-            wait_until(lambda: bench.judge.figure("used") == model.use(ROOT) * MIB)
+            # The card has a dying member's memory back before the ledger does.
+            wait_until(lambda tree=tree: all(map(has_ended, tree)))
 
     def change(group):
         limit, reserve = (chance.choice([None, chance.randrange(2, 80) * 100]) for _ in range(2))

@@ -6,12 +6,13 @@ import tarfile
 from contextlib import ExitStack
 
 import pytest
-from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP, wait_until
+from support import GIB, MIB, OUT_OF_MEMORY, VRAMCAP
 from support.compile import FIXTURES
 from support.groups import assert_room, groups, kill
 from support.jobs import job
 from support.machine import PRELOAD, Machine
 from support.program import OUT
+from support.waiters import queued
 
 
 def settings(bench, name):
@@ -50,8 +51,7 @@ def test_a_set_that_fails_changes_nothing(bench, reserve):
 
 def test_giving_back_does_not_wait_behind_the_job_that_needs_it(bench):
     bench.under_run("--group", "a", "--reserve", "6GiB")
-    waiter = bench.start(VRAMCAP, "run", "--reserve", "10GiB", "--queue", "--")
-    wait_until(lambda: "waiting for" in waiter.stderr())
+    waiter = queued(bench, "10GiB")
     bench.vramcap("set", "a", "--reserve", "1GiB", check=True)
     waiter.use().alloc(10 * GIB)
 

@@ -12,7 +12,7 @@ from support import GIB, MIB, VRAMCAP, wait_until
 from support.clients import pytorch
 from support.groups import assert_room, background, fixture, groups, kill
 from support.jobs import job
-from support.waiters import NO_ROOM, queued
+from support.waiters import NO_ROOM, has_waited_in_line, queued, without_the_drivers_delays
 
 
 def waiting(bench):
@@ -82,7 +82,8 @@ def test_a_waiter_says_so_once_is_shown_idles_and_starts_when_the_holder_is_kill
     assert "waits for 4 GiB" in bench.vramcap("status").stdout
     kill(holder)
     waiter.use().alloc(4 * GIB)
-    assert waiter.stderr().count("\n") == 1 and waiting(bench) == []
+    after_it_said_so = waiter.stderr().partition("waiting for a reserve")[2]
+    assert without_the_drivers_delays(after_it_said_so).count("\n") == 1 and waiting(bench) == []
 
 
 def test_a_killed_waiter_leaves_and_a_stopped_one_is_passed_by(bench):
@@ -111,9 +112,13 @@ def test_fifty_jobs_of_mixed_sizes_all_finish_in_order(bench):
             command = "sh", "-c", script, number, *job(f"hold={size}", "sleep=50")
             started = background(bench, VRAMCAP, "run", *flags, "--", *command, stderr=-1)
             jobs.append(stack.enter_context(started))
-            assert "waiting for" in jobs[-1].stderr.readline()
+            said = jobs[-1].stderr.readline()
+            if "waiting for the driver" in said:
+                said = jobs[-1].stderr.readline()
+            assert has_waited_in_line(said), said
         holder.finish()
-        assert [(it.wait(120), it.stderr.read()) for it in jobs] == [(0, "")] * 50
+        assert [it.wait(120) for it in jobs] == [0] * 50
+        assert [without_the_drivers_delays(it.stderr.read()) for it in jobs] == [""] * 50
     lines = (bench.folder / "order").read_text().splitlines()
     assert [number for _, number in sorted(tuple(map(int, it.split())) for it in lines)] == [
         *range(50)
@@ -145,7 +150,9 @@ def test_no_level_is_passed_and_no_reserve_broken_while_members_are_killed_and_s
                     owner.free(pointer)
             assert all(min(json.loads(line.result()).values()) > 10 for line in lines)
             assert most - reserve - 64 * MIB < bench.judge.figure("peak") <= most
-        wait_until(lambda: bench.judge.figure("used") == 0)
+        # The card has a dying racer's memory back before the ledgers do.
+        wait_until(lambda: [len(it["members"]) for it in groups(bench)] == [2, 1])
+        assert bench.judge.figure("used") == 0
     assert_room(owner, team)
 
 

@@ -23,6 +23,17 @@ VARIES = re.compile(
 # A reader types these once what they started in the background has got that far.
 ASKED_AGAIN = re.compile(r"vramcap (status|health|set) ?")
 
+# Nor does a reader go on before a job that they submitted runs or waits, or one that they killed has
+# ended. On a busy machine that can take longer than a `sleep 1`, and the jobs would change places.
+PATIENT_READER = """sleep() {
+    command sleep "$@"
+    while builtin kill -0 $! 2>/dev/null && ! pgrep --parent $! --exact sleep >/dev/null; do
+        vramcap status | grep -A1 "(pid $!) in " | grep -q 'waits for a reserve' && break
+        command sleep 0.02
+    done
+}
+kill() { builtin kill "$@" && wait "$@"; }"""
+
 
 def sections():
     for page, text in PAGES.items():
@@ -51,7 +62,9 @@ def enter(shell, command):
     while (line := shell.stdout.readline()) != f"{END}\n":
         assert line, f"the shell has ended after {command}: {lines}"
         lines.append(line)
-    return "".join(lines)
+    # A killed job's last words come at any time after the prompt, and are not `kill`'s.
+    is_kill = command.startswith("kill ")
+    return "".join(it for it in lines if not (is_kill and it.startswith("vramcap: ")))
 
 
 def follow(section, fence, shells):
@@ -59,6 +72,8 @@ def follow(section, fence, shells):
     transcript = "".join(text for kind, text in FENCED.findall(section) if kind == fence)
     parts = re.split(r"^(\w*)\$ ", transcript, flags=re.MULTILINE)
     assert len(parts) > 1
+    for shell in shells.values():
+        assert enter(shell, PATIENT_READER) == ""
     for user, step in zip(parts[1::2], parts[2::2], strict=True):
         command, _, shown = step.partition("\n")
         deadline = time.monotonic() + 60 * bool(ASKED_AGAIN.match(command))

@@ -24,7 +24,7 @@ class Terminal:
         return done.stdout
 
     def showing(self, text):
-        """The screen, once it matches `text`."""
+        """The screen, once it matches `text`. The rest of it may still be an earlier frame's."""
 
         def screen():
             shown = self.tmux("capture-pane", "-p")
@@ -52,7 +52,8 @@ def test_top_follows_a_group(bench, no_color):
         terminal.showing("no groups")
         program = bench.capped(group="team", limit="1GiB", spill="64MiB")
         program.alloc(512 * MIB)
-        bar = re.search("(█+)(░+) +50% +512 MiB of 1 GiB", terminal.showing("50%"))
+        half = "(█+)(░+) +50% +512 MiB of 1 GiB"
+        bar = re.search(half, terminal.showing(half))
         assert len(bar[1]) == len(bar[2])
         program.alloc(512 * MIB)
         program.alloc(32 * MIB)
@@ -87,7 +88,7 @@ def test_top_shows_a_waiter_until_its_turn(bench):
         terminal.showing(r"second \(pid \d+\) waits for 4 GiB, number 1 of its user's jobs")
         kill(holder)
         waiter.use().alloc(4 * GIB)
-        assert "waits" not in terminal.showing("4 GiB of 12 GiB in use")
+        terminal.showing(r"(?s)\A(?!.*waits).*4 GiB of 12 GiB in use")
 
 
 def test_top_shows_the_queue_in_order_and_who_stepped_aside(bench):

@@ -4,14 +4,15 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM
 
 import pytest
 from support import ROOT, VRAMCAP, wait_until
 from support.cards import LINUX
 from support.groups import background, fixture, unshared
+from support.processes import children, has_ended, name_of
 
 FLAGS = {
     "none": [],
@@ -34,22 +35,22 @@ ONCE_ORPHANED = "(while kill -0 $$; do sleep 0.02; done 2>/dev/null; {}) &"
 RUN_IS_IDLE = "while grep -qs '^State:.[RD]' /proc/$PPID/status; do :; done"
 # Tests that were started in the background inherit an ignored SIGINT.
 IN_FOREGROUND = "env", "--default-signal=INT"
+# In one step. `rm -r` fails if `run` writes its report into the folder meanwhile.
+LOSE_FOLDER = "mv out $(mktemp -d -p .)"
 SLEEPS = "sh -c 'echo $$; exec sleep 600'; true"
 
 
-def children(pid):
-    return [*map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
-
-
-def name_of(pid):
-    return Path(f"/proc/{pid}/comm").read_text().strip()
+def witnesses(pid):
+    return [it for it in children(pid) if name_of(it) == "signal-witness"]
 
 
 def pkill(pid):
-    helpers = [it for it in children(pid) if name_of(it) == "signal-witness"]
-    assert helpers
-    for target in [pid, *helpers]:
-        os.kill(target, SIGTERM)
+    # Each takes its name once it has started, which may be after the command has.
+    wait_until(lambda: len(witnesses(pid)) == 2)
+    for target in [pid, *witnesses(pid)]:
+        # The signal to `run` may have ended them all by now.
+        with suppress(ProcessLookupError):
+            os.kill(target, SIGTERM)
 
 
 @dataclass
@@ -67,9 +68,9 @@ ENDINGS = {
     "failure": Ending("exit 7", 7),
     "crash": Ending("kill -SEGV $$", -SIGSEGV),
     "killed": Ending("kill -KILL $$", -SIGKILL),
-    "success, no folder": Ending("rm -r out", 0, GATE | {"report": 125}),
-    "failure, no folder": Ending("rm -r out; exit 7", 7),
-    "crash, no folder": Ending("rm -r out; kill -SEGV $$", -SIGSEGV),
+    "success, no folder": Ending(LOSE_FOLDER, 0, GATE | {"report": 125}),
+    "failure, no folder": Ending(f"{LOSE_FOLDER}; exit 7", 7),
+    "crash, no folder": Ending(f"{LOSE_FOLDER}; kill -SEGV $$", -SIGSEGV),
     "orphan succeeds": Ending(ONCE_ORPHANED.format("true"), 0, GATE),
     "orphan fails": Ending(ONCE_ORPHANED.format("exit 9"), 0, dict.fromkeys(WAITING, 9)),
     "orphan crashes": Ending(
@@ -91,13 +92,6 @@ ENDINGS = {
 }
 
 
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
-    except OSError:
-        return True
-
-
 @pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
 def test_a_job_ends_as_it_would_without_us(bench, ending):
     ask, report = fixture(LINUX.set_up(bench), "ask"), bench.folder / "out/report.json"
@@ -112,7 +106,7 @@ def test_a_job_ends_as_it_would_without_us(bench, ending):
             assert run.wait(30) == ending.otherwise.get(name, ending.status), name
             if ending.event and name in WAITING:
                 wait_until(lambda: has_ended(child))  # noqa: B023
-        if name == "report" and "rm -r" not in ending.script:
+        if name == "report" and LOSE_FOLDER not in ending.script:
             assert '"exit"' in report.read_text()
 
 

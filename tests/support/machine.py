@@ -14,6 +14,7 @@ import pytest
 from support import BUILD, DEPS, ROOT, VRAMCAP, wait_until
 from support.groups import fixture
 from support.program import Program
+from support.waiters import has_waited_in_line
 
 USERS = {"alice": 51001, "bob": 51002}
 THREE_USERS = USERS | {"chen": 51003}
@@ -107,8 +108,11 @@ class Machine:
         shutil.copy(fixture(self.bench, name), self.bench.folder / "local/bin")
 
     def write_policy(self, text):
-        (self.etc / "vramcap").mkdir(exist_ok=True)
-        (self.etc / "vramcap/config.toml").write_text(text)
+        """In place, and in one write: a running job would take an emptied file for a policy."""
+        path = self.etc / "vramcap/config.toml"
+        path.parent.mkdir(exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.write(text.encode().ljust(path.stat().st_size, b"\n"))
 
     def command(self, script, user):
         """With a `user`, the script runs in a real login."""
@@ -128,7 +132,7 @@ class Machine:
     def queued(self, flags, user):
         """An `ask` whose `run` has said that it waits."""
         program = self.start(f"exec vramcap run --queue {flags} -- ask", user)
-        wait_until(lambda: "waiting for" in program.stderr())
+        wait_until(lambda: has_waited_in_line(program.stderr()))
         return program
 
     def pids(self, user, name, words=""):

@@ -15,10 +15,21 @@ def submit(bench, *flags):
     return bench.start(VRAMCAP, "run", *flags, "--")
 
 
+def has_waited_in_line(said):
+    """A job that only waits for a slow driver has no place in the line yet."""
+    return re.search(r"waiting for (?!the driver)|gave up waiting", said)
+
+
+def without_the_drivers_delays(said):
+    """When a reading of the cards is 3 seconds late, a waiter says so, and then again what it waits
+    for. This leaves out both."""
+    return re.sub(r"vramcap: waiting for the driver.*\n(vramcap: waiting for .*\n)?", "", said)
+
+
 def queued(bench, size, *flags):
     """A puppet whose `run` has said that it waits."""
     program = submit(bench, "--reserve", size, "--queue", *flags)
-    wait_until(lambda: "waiting for" in program.stderr())
+    wait_until(lambda: has_waited_in_line(program.stderr()))
     return program
 
 

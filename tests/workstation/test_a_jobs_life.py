@@ -16,6 +16,7 @@ from support.compile import FIXTURES, compile_library
 from support.groups import assert_room, background, groups
 from support.jobs import job, verdict
 from support.machine import Machine
+from support.processes import has_ended
 from support.program import OUT
 from support.waiters import NO_ROOM, labels_in_queue, own_user, queued, submit, wait_for_wakeups
 
@@ -43,12 +44,6 @@ def set_desktop(bench, size):
     bench.judge.call("vramcapSimSetDesktop", 0, size)
 
 
-def is_gone(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
-    return True
-
-
 def test_the_children_of_a_gpu_process_get_sigterm_only_once_it_has_ended(bench):
     script = 'sleep 9999 & echo $!; sh -c \'sleep 9999 & echo $!; exec "$@"\' - "$@" & wait'
     flags = "--preemptible", "--reserve", "8GiB"
@@ -57,11 +52,11 @@ def test_the_children_of_a_gpu_process_get_sigterm_only_once_it_has_ended(bench)
         run.stdout.readline()
         waiter = queued(bench, "8GiB")
         assert run.stdout.readline() == "saving\n"
-        wait_until(lambda: is_gone(bystander))
+        wait_until(lambda: has_ended(bystander))
         wait_for_wakeups(run.pid, 10, thread=run.pid)
-        assert not is_gone(loader)
+        assert not has_ended(loader)
         (bench.folder / "saved").touch()
-        assert run.wait(20) == NO_ROOM and is_gone(loader)
+        assert run.wait(20) == NO_ROOM and has_ended(loader)
         waiter.use()
 
 
@@ -107,7 +102,7 @@ def test_a_sigterm_is_not_lost_in_a_step_aside(bench, moment):
         elif moment == "as its command ends":
             run.send_signal(signal.SIGSTOP)
         (bench.folder / "saved").touch()
-        wait_until(lambda: is_gone(pid))
+        wait_until(lambda: has_ended(pid))
         run.terminate()
         run.send_signal(signal.SIGCONT)
         waiter.use().finish()
@@ -349,6 +344,6 @@ def test_kill_orphans_ends_a_dead_holders_forked_children(bench):
     child = program.python("import signal; result = os.fork() or signal.pause()")
     os.kill(program.pid(), signal.SIGKILL)
     assert program.process.wait(30) == -signal.SIGKILL
-    was_spared = not is_gone(innocent)
+    was_spared = not has_ended(innocent)
     os.kill(innocent, signal.SIGKILL)
-    assert was_spared and is_gone(child) and f"(pid {child})" in program.stderr()
+    assert was_spared and has_ended(child) and f"(pid {child})" in program.stderr()

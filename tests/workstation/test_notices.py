@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import wait_until
 from support.machine import PRELOAD, Machine
+from support.processes import children, has_ended
 
 BARE = f"LD_PRELOAD={PRELOAD} exec ask"
 NOTICES = "/dev/shm/vramcap-notice-*"
@@ -72,8 +73,12 @@ def test_what_a_killed_job_left_counts_for_nothing(machine, company):
         machine.install("read_lock")
         locker = machine.start(f"exec read_lock {NOTICES}", "chen")
         assert locker.process.stdout.readline()
-    os.kill(machine.pids("alice", "vramcap")[0], signal.SIGKILL)
-    wait_until(lambda: len(machine.pids("alice", "ask")) == (company == "an idle process"))
+    (run,) = children(job.process.pid)
+    tree = children(run)
+    os.kill(run, signal.SIGKILL)
+    job.process.wait(30)
+    wait_until(lambda: all(map(has_ended, tree)))
+    assert len(machine.pids("alice", "ask")) == (company == "an idle process")
     assert machine.shell(f"ls {NOTICES}").stdout
     assert machine.start(BARE, "bob").gets(12 * 1024)
 

@@ -1,5 +1,6 @@
 """200 mixed jobs on two cards, some of which are killed."""
 
+import os
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -40,5 +41,8 @@ def test_each_job_runs_and_has_its_reserve_and_nothing_is_left(bench):
         assert any([*submitters.map(see_through, [draw(dice, it, keep) for it in range(200)])])
     assert groups(bench) == []
     assert [bench.judge.figure("used", card) for card in (0, 1)] == [0, 0]
+    # A job that is killed while it makes its group leaves a draft, which is spared for an hour.
+    for draft in bench.state_dir.glob(".vramcap-draft-*"):
+        os.utime(draft, (0, 0))
     bench.vramcap("run", "--reserve", "11GiB", "--", "true", check=True)
     assert [*bench.state_dir.iterdir()] == []
