@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from clocks import on_a_steady_clock
 from support import GIB, MIB, OUT_OF_MEMORY, wait_until
 from support.cards import ALLOWANCE, WSL, fill, launch
+from support.clocks import on_a_steady_clock
 from support.compile import FIXTURES, compile_library
 from support.program import OUT
 from support.staging import Call

@@ -3,12 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from clocks import on_a_steady_clock
 from support import GIB, MIB, OUT_OF_MEMORY
 from support.calls import Calls
 from support.cards import LINUX, WSL, every_kind, fill, launch, with_figures
-from support.groups import assert_room, kill
+from support.clocks import on_a_steady_clock
+from support.groups import assert_room, kill, only_group
 from support.program import OUT
+from support.staging import Call
 
 MOST, PAGE, BLOCK, LAUNCH = 25, 2 * MIB, 16 * MIB, 300 * MIB
 LOOP = """
@@ -110,6 +111,33 @@ def test_members_that_allocate_at_once_read_little_and_keep_to_the_limit(bench, 
         list(pool.map(fill, members))
     fill(members[0])
     assert 3 * GIB - BLOCK < bench.judge.figure("peak") <= 3 * GIB
+
+
+@with_figures
+@pytest.mark.parametrize("is_freeing", [False, True], ids=["allocating", "freeing"])
+def test_a_launch_is_counted_while_its_member_stands_in_a_call(bench, kind, is_freeing):
+    kind.set_up(bench, sim_first_launch=LAUNCH, limit="3GiB", group="g")
+    filler, busy = bench.capped(), bench.capped()
+    function, context = load(busy), busy.ok("cuCtxGetCurrent", OUT)
+    call = ("cuMemFree_v2", busy.alloc(BLOCK)) if is_freeing else ("cuMemAlloc_v2", OUT, BLOCK)
+    stuck = Call(busy, *call, context=context, held_at=call[0])
+    run_kernel(busy, function)
+    fill(filler)
+    assert 3 * GIB - BLOCK < bench.judge.figure("used") <= 3 * GIB
+    assert stuck.finish()[0] == 0
+
+
+@with_figures
+def test_a_launch_is_charged_at_the_next_request_beside_a_flickering_desktop(bench, kind):
+    kind.set_up(bench, sim_first_launch=LAUNCH)
+    program = bench.capped(limit="1GiB", group="g", **on_a_steady_clock(bench))
+    function = load(program)
+    flicker = f"driver.vramcapSimSetDesktop(0, size({GIB} + step % 2 * {PAGE}))"
+    repeat(program, f"{flicker}; take({PAGE}){FREE}", 100)
+    run_kernel(program, function)
+    program.alloc(PAGE)
+    (device,) = only_group(bench)["devices"]
+    assert device["used"] == program.figure("process") == kind.context + LAUNCH + PAGE
 
 
 @with_figures

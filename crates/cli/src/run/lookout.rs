@@ -203,7 +203,7 @@ impl Watch {
         let entries: Vec<_> = groups.filter_map(|it| entry(&it.ledger, uuid)).collect();
         let read = || self.answer(self.reader.processes(uuid)).unwrap_or_default();
         let mut listed = None;
-        let unseen = Unseen::survey(entries.iter().copied(), None, || {
+        let unseen = Unseen::default().survey_again(entries.iter().copied(), None, || {
             Some(listed.insert(read()).iter().copied().collect())
         });
         if let Ok(mut unrecorded) = self.unrecorded.lock() {

@@ -178,11 +178,14 @@ impl<'a> Account<'a> {
     }
 
     /// Finds out what the driver has taken for idle members, and counts that from now on. False if
-    /// one was in a call, and could not be compared.
+    /// one was in a call, and could not be compared exactly.
     pub fn survey(&self, list: impl FnOnce() -> Option<Processes>) -> bool {
         let roots = self.levels.rungs.iter().filter(|it| it.link.is_root());
         let entries = roots.map(|it| it.entry).chain([self.outermost_group()]);
-        let found = Unseen::survey(entries, self.own[0].listed_pid(os::pid_namespace()), list);
+        // `list` may charge, which takes that lock too.
+        let earlier = self.unseen().clone();
+        let found =
+            earlier.survey_again(entries, self.own[0].listed_pid(os::pid_namespace()), list);
         if !found.is_empty() {
             self.entries().for_each(|it| Peaks(it).look(&found, None));
         }

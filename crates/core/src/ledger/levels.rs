@@ -25,7 +25,8 @@ impl Rung<'_> {
     pub fn held(&self, unseen: &Unseen) -> u64 {
         let held = |it: Member| it.holding(self.column).held.get();
         let members = self.entry.ledger.members();
-        members.sum(|it| held(it).saturating_add(unseen.of(it, self.column)))
+        // In this order, what a member charges between the two is in one of them at least.
+        members.sum(|it| unseen.of(it, self.column).saturating_add(held(it)))
     }
 
     /// For a root.

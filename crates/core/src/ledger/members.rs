@@ -66,6 +66,10 @@ impl Holding {
         self.held.get()
     }
 
+    pub(super) fn changes(&self) -> u64 {
+        self.changes.get()
+    }
+
     pub fn shift_on_record(&self, kind: Kind, by: i64) {
         self.changes.add(1);
         self.kinds.shift(kind, by);

@@ -8,28 +8,86 @@ use std::collections::BTreeMap;
 use super::{CardEntry, CardId, Member};
 use crate::os;
 use crate::overhead::Processes;
-use crate::units::Kind;
+use crate::units::{ByKind, Kind};
 
+#[derive(Clone, Copy)]
 struct Growth {
     bytes: u64,
     /// The overhead that the member had on record. One that has another by now has read its own
     /// figure, and charged these bytes itself.
     beyond: u64,
+    /// For a member that was in a call, the count of changes to its record. That call may yet put
+    /// some of these bytes on record, as a pool does that grows by more than was claimed.
+    until_change: Option<u64>,
 }
 
-#[derive(Default)]
+impl Growth {
+    fn is_uncharged(&self, member: Member, card: CardId) -> bool {
+        let changes = member.holding(card.index()).changes();
+        member.by_kind(card).of(Kind::Overhead) == self.beyond
+            && self.until_change.is_none_or(|it| it == changes)
+    }
+}
+
+/// How a member stands on a card.
+#[derive(Clone, Copy, PartialEq)]
+struct Figures {
+    changes: u64,
+    held: u64,
+    kinds: ByKind,
+}
+
+impl Figures {
+    fn of(member: Member, card: CardId) -> Self {
+        let holding = member.holding(card.index());
+        Self {
+            changes: holding.changes(),
+            held: holding.held(),
+            kinds: member.by_kind(card),
+        }
+    }
+
+    fn claimed(&self) -> u64 {
+        self.held.saturating_sub(self.kinds.sum())
+    }
+
+    fn stood_still_until(&self, after: &Self) -> bool {
+        self == after && self.held == self.kinds.sum()
+    }
+
+    /// What NVML has `listed` beyond them, some time before `after`. What a member has claimed may be
+    /// on the card or not, so for one that is in a call this is the least that it can be.
+    fn growth(&self, listed: u64, after: &Self) -> Option<Growth> {
+        let (beyond, claimed) = (
+            self.kinds.of(Kind::Overhead),
+            self.claimed().max(after.claimed()),
+        );
+        let known = self.kinds.blocks().saturating_add(beyond);
+        let bytes = listed.saturating_sub(known).saturating_sub(claimed);
+        let has_same_record = (self.changes, self.kinds) == (after.changes, after.kinds);
+        (bytes > 0 && has_same_record).then_some(Growth {
+            bytes,
+            beyond,
+            until_change: (!self.stood_still_until(after)).then_some(self.changes),
+        })
+    }
+}
+
+#[derive(Clone, Default)]
 pub struct Unseen {
     namespace: u64,
     /// By the member's PID in NVML.
     growth: BTreeMap<u32, Growth>,
-    /// Some member was in a call, and could not be compared.
+    /// Some member was in a call, and could not be compared exactly.
     is_partial: bool,
 }
 
 impl Unseen {
     /// Compares the members of `entries`, all of one card, with what `list` says. That is not
-    /// called if only `own`, the caller's PID in NVML, is there to compare.
-    pub fn survey<'a>(
+    /// called if only `own`, the caller's PID in NVML, is there to compare. A member that
+    /// is in a call counts for no less than in this survey.
+    pub fn survey_again<'a>(
+        &self,
         entries: impl Iterator<Item = CardEntry<'a>>,
         own: Option<u32>,
         list: impl FnOnce() -> Option<Processes>,
@@ -37,27 +95,28 @@ impl Unseen {
         let namespace = os::pid_namespace();
         let listed = |(member, card): (Member<'a>, CardId)| {
             let pid = member.listed_pid(namespace).filter(|it| Some(*it) != own)?;
-            Some((member, card, pid, member.settled_version(card)))
+            Some((member, card, pid, Figures::of(member, card)))
         };
         let members =
             entries.flat_map(|it| it.ledger.members().iter().map(move |one| (one, it.id)));
         let before: Vec<_> = members.filter_map(listed).collect();
-        let is_any_settled = before.iter().any(|(.., version)| version.is_some());
-        let list = is_any_settled.then(list).flatten().unwrap_or_default();
+        let list = (!before.is_empty())
+            .then(list)
+            .flatten()
+            .unwrap_or_default();
         let mut found = Self {
             namespace,
             ..Self::default()
         };
-        for (member, card, pid, version) in before {
-            let kinds = member.by_kind(card);
-            let overhead = kinds.of(Kind::Overhead);
-            let known = kinds.blocks().saturating_add(overhead);
-            if version.is_none() || member.settled_version(card) != version {
-                found.is_partial = true;
-            } else if let Some(held) = list.held_by(pid).filter(|held| *held > known) {
-                let (bytes, beyond) = (held - known, overhead);
-                found.growth.insert(pid, Growth { bytes, beyond });
-            }
+        for (member, card, pid, before) in before {
+            let after = Figures::of(member, card);
+            let is_exact = before.stood_still_until(&after);
+            let new = list.held_by(pid).and_then(|it| before.growth(it, &after));
+            let earlier = self.growth.get(&pid).copied();
+            let earlier = earlier.filter(|it| !is_exact && it.is_uncharged(member, card));
+            let most = new.into_iter().chain(earlier).max_by_key(|it| it.bytes);
+            found.growth.extend(most.map(|it| (pid, it)));
+            found.is_partial |= !is_exact;
         }
         found
     }
@@ -84,7 +143,7 @@ impl Unseen {
             let growth = self.growth.get(&member.listed_pid(self.namespace)?)?;
             let mut cards = member.ledger.cards().all().into_iter();
             let card = cards.find(|it| it.id.index() == column)?;
-            (member.by_kind(card.id).of(Kind::Overhead) == growth.beyond).then_some(growth.bytes)
+            growth.is_uncharged(member, card.id).then_some(growth.bytes)
         };
         uncharged().unwrap_or(0)
     }

@@ -87,6 +87,8 @@ pub struct Watch {
     last_us: u64,
     /// The least that has been unexplained since then.
     lowest: i64,
+    /// The largest rise in that for which a read has found nothing, halved at each such read since.
+    noise: u64,
     /// A request that leaves less room than this is worth a read.
     half_spare: Option<u64>,
     /// The last read missed somebody who was in a call.
@@ -132,7 +134,7 @@ impl Watch {
             Occasion::Context | Occasion::Routine => (u64::MAX, Reason::MovedAtRequest),
         };
         // However busy the neighbours are, a rise that would not fit if it were ours is looked into.
-        let rise = look.unexplained().abs_diff(self.lowest);
+        let rise = self.rise(look);
         let is_at_stake = (has_moved || is_owed) && rise > spare;
         let has_halved = matches!(occasion, Occasion::Request { spare: Some(_) })
             && self.half_spare.is_none_or(|half| spare < half);
@@ -143,7 +145,14 @@ impl Watch {
         let is_in_doubt = is_owed || seeks_entry || may_have_launched;
         let reasons = [(has_moved, when_moved), (is_in_doubt, Reason::Doubt)];
         let mut holding = reasons.into_iter().filter(|it| it.0).map(|it| it.1);
-        holding.find(|it| self.ration(*it).is_some_and(|it| it.has_some(now_us)))
+        let rationed = holding.find(|it| self.ration(*it).is_some_and(|it| it.has_some(now_us)));
+        // Others can only guess at the growth of a member that is in a call, so it finds its own first.
+        let stands_out = has_moved && rise > self.noise.saturating_mul(2);
+        rationed.or(stands_out.then_some(Reason::Needed))
+    }
+
+    fn rise(&self, look: &Look) -> u64 {
+        (look.unexplained() - self.lowest).max(0) as u64
     }
 
     fn ration(&mut self, reason: Reason) -> Option<&mut Ration<BURST, INTERVAL_US>> {
@@ -165,6 +174,9 @@ impl Watch {
         let was_in_vain = found.was_listed && found.books.overhead == look.books.overhead;
         if let Some(ration) = self.ration(reason).filter(|_| was_in_vain) {
             ration.take(now_us);
+        }
+        if was_in_vain && self.last.is_some() {
+            self.noise = self.rise(&look).max(self.noise / 2);
         }
         self.is_incomplete = !(found.is_own_settled && found.are_others_settled);
         if !found.is_own_settled {
@@ -243,11 +255,22 @@ mod tests {
     fn a_restless_neighbour_is_rationed_until_its_rise_would_not_fit() {
         let watch = &mut started();
         assert!(reads(watch, 500, 0, request(100), 0));
-        let read = |step: &u64| reads(watch, 510 - step % 2 * 10, 0, request(100), 0);
+        let read = |step: &u64| reads(watch, 440 + step % 2 * 60, 0, request(100), 0);
         assert_eq!((0..1000).filter(read).count() as u64, BURST);
-        assert!(!reads(watch, 600, 0, request(100), 0));
-        assert!(reads(watch, 601, 0, request(100), 0));
-        assert!(reads(watch, 602, 0, QUERY, 0), "queries have their own");
-        assert!(reads(watch, 603, 0, request(100), INTERVAL_US));
+        assert!(!reads(watch, 540, 0, request(100), 0));
+        assert!(reads(watch, 541, 0, request(100), 0));
+        assert!(reads(watch, 542, 0, QUERY, 0), "queries have their own");
+        assert!(reads(watch, 543, 0, request(100), INTERVAL_US));
+    }
+
+    #[test]
+    fn a_rise_of_over_twice_the_neighbours_is_read_with_no_ration_left() {
+        let watch = &mut started();
+        for step in 0..1000 {
+            reads(watch, 490 + step % 2 * 10, 0, QUERY, 0);
+        }
+        let read = |others: &u64| reads(watch, *others, 0, QUERY, 0);
+        let at: Vec<u64> = (500..1000).filter(read).collect();
+        assert_eq!(at, [511, 554, 641, 816]);
     }
 }
