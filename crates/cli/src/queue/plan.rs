@@ -1,6 +1,6 @@
 //! Who starts, who waits and who steps aside: a pure function of what the jobs have published.
 //!
-//! Every job's `run` works out the same plan, and follows its own part. A start is still a bid, which
+//! Every job's `run` works out its own part of the same plan, and follows it. A start is still a bid, which
 //! the rule judges, so a stale plan can delay a job but never promise the same memory twice.
 
 #[cfg(test)]
@@ -39,14 +39,12 @@ pub enum Decision {
     GiveBack(u64),
 }
 
-#[derive(Default)]
-pub struct Plan {
-    /// The waiters, in the order in which they are served.
-    line: Vec<JobId>,
+/// One job's part of the plan.
+pub struct Part {
     /// A job that just goes on running has none.
-    pub decisions: BTreeMap<JobId, Decision>,
-    /// By the waiter and the card.
-    pub holds_up: BTreeMap<(JobId, u64), HoldsUp>,
+    pub decision: Option<Decision>,
+    /// By the card.
+    pub holds_up: BTreeMap<u64, HoldsUp>,
 }
 
 /// One card at three times.
@@ -70,54 +68,37 @@ struct Planner<'a> {
     ahead: Vec<&'a Entry>,
     /// The users who have a job that is about to start. Each one's jobs start one by one, in order.
     starting: BTreeSet<u32>,
-    plan: Plan,
+    decisions: BTreeMap<JobId, Decision>,
+    /// By the waiter and the card.
+    holds_up: BTreeMap<(JobId, u64), HoldsUp>,
 }
 
-pub fn plan(scene: &Scene) -> Plan {
-    let at = |stage: Stage| {
-        let heard = scene.entries.iter().filter(|it| !it.is_silent);
-        heard.filter(move |it| it.head.stage == stage)
-    };
-    let mut running: Vec<_> = at(Stage::Running).collect();
-    running.sort_by_key(|it| (it.head.priority, Reverse(it.head.since_us), it.id()));
-    let card = |(key, it): (&u64, &SceneCard)| {
-        let card = Card {
-            index: it.identity.index,
-            now: it.standing.clone(),
-            soon: it.standing.clone(),
-            empty: it.standing.without(|_| true),
-        };
-        (*key, card)
-    };
-    let mut planner = Planner {
-        cards: scene.cards.iter().map(card).collect(),
-        running,
-        leaving: Vec::new(),
-        ahead: Vec::new(),
-        starting: BTreeSet::new(),
-        plan: Plan::default(),
-    };
-    planner.count_on_leaving(at(Stage::SteppingAside).map(Entry::id).collect());
-    planner.give_back_headroom();
-    let cannot_start = |it: &Entry| it.is_silent || planner.within_reach(it).len() < count_of(it);
-    for waiter in order::of(scene, cannot_start) {
-        planner.plan.line.push(waiter.id());
-        if !waiter.is_silent {
-            let decision = planner.judge(waiter);
-            planner.plan.decisions.insert(waiter.id(), decision);
+/// Those behind a waiter have no say in its part, so the plan is worked out no further.
+pub fn part_of(scene: &Scene, job: JobId) -> Part {
+    let mut planner = Planner::new(scene);
+    for waiter in planner.line(scene).into_iter().filter(|it| !it.is_silent) {
+        let is_asking = waiter.id() == job;
+        let decision = planner.judge(waiter, is_asking);
+        if is_asking {
+            planner.decisions.insert(job, decision);
+            break;
         }
     }
-    planner.plan
+    let own = planner
+        .holds_up
+        .into_iter()
+        .filter(|((id, _), _)| *id == job);
+    Part {
+        decision: planner.decisions.remove(&job),
+        holds_up: own.map(|((_, card), whom)| (card, whom)).collect(),
+    }
 }
 
 /// The jobs that wait, in the order in which they are served.
 pub fn line(scene: &Scene) -> Vec<&Entry> {
-    let entries: BTreeMap<_, _> = scene.entries.iter().map(|it| (it.id(), it)).collect();
-    let line = plan(scene)
-        .line
-        .into_iter()
-        .filter_map(|it| entries.get(&it).copied());
-    line.filter(|it| it.is_waiting()).collect()
+    let mut line = Planner::new(scene).line(scene);
+    line.retain(|it| it.is_waiting());
+    line
 }
 
 /// How many cards it needs.
@@ -141,6 +122,43 @@ fn may_displace(waiter: &Entry, job: &Entry) -> bool {
 }
 
 impl<'a> Planner<'a> {
+    /// Before any waiter has been judged.
+    fn new(scene: &'a Scene) -> Self {
+        let at = |stage: Stage| {
+            let heard = scene.entries.iter().filter(|it| !it.is_silent);
+            heard.filter(move |it| it.head.stage == stage)
+        };
+        let mut running: Vec<_> = at(Stage::Running).collect();
+        running.sort_by_key(|it| (it.head.priority, Reverse(it.head.since_us), it.id()));
+        let card = |(key, it): (&u64, &SceneCard)| {
+            let card = Card {
+                index: it.identity.index,
+                now: it.standing.clone(),
+                soon: it.standing.clone(),
+                empty: it.standing.without(|_| true),
+            };
+            (*key, card)
+        };
+        let mut planner = Self {
+            cards: scene.cards.iter().map(card).collect(),
+            running,
+            leaving: Vec::new(),
+            ahead: Vec::new(),
+            starting: BTreeSet::new(),
+            decisions: BTreeMap::new(),
+            holds_up: BTreeMap::new(),
+        };
+        planner.count_on_leaving(at(Stage::SteppingAside).map(Entry::id).collect());
+        planner.give_back_headroom();
+        planner
+    }
+
+    fn line(&self, scene: &'a Scene) -> Vec<&'a Entry> {
+        order::of(scene, |it| {
+            it.is_silent || self.within_reach(it).len() < count_of(it)
+        })
+    }
+
     fn count_on_leaving(&mut self, jobs: Vec<JobId>) {
         for card in self.cards.values_mut().filter(|_| !jobs.is_empty()) {
             card.soon = card.soon.without(|it| jobs.contains(&it));
@@ -167,7 +185,7 @@ impl<'a> Planner<'a> {
             };
             let gone = victims::fewest(soon, &squeezed, is_enough).unwrap_or_default();
             let decisions = gone.iter().map(|id| (*id, Decision::GiveBack(key)));
-            self.plan.decisions.extend(decisions);
+            self.decisions.extend(decisions);
             self.count_on_leaving(gone);
         }
     }
@@ -181,7 +199,9 @@ impl<'a> Planner<'a> {
         waiter.wishes.iter().filter(could_fit).collect()
     }
 
-    fn judge(&mut self, waiter: &'a Entry) -> Decision {
+    /// The jobs in its way are counted only if it `is_asking`. For every waiter, that would take the
+    /// square of the line's length.
+    fn judge(&mut self, waiter: &'a Entry, is_asking: bool) -> Decision {
         if waiter.wishes.is_empty() {
             self.starting.insert(waiter.user);
             return Decision::Next;
@@ -202,7 +222,8 @@ impl<'a> Planner<'a> {
             contested.clear();
         }
         let decision = match open.len() < count {
-            true => Decision::Behind(self.ahead.iter().filter(in_the_way).count()),
+            true if is_asking => Decision::Behind(self.ahead.iter().filter(in_the_way).count()),
+            true => Decision::Behind(0),
             false => self.find_room(waiter, open, count),
         };
         if waiter.head.stage == Stage::Waiting {
@@ -211,7 +232,7 @@ impl<'a> Planner<'a> {
                     true => HoldsUp::Everybody,
                     false => HoldsUp::OwnUser,
                 };
-                self.plan.holds_up.insert((waiter.id(), wish.card), whom);
+                self.holds_up.insert((waiter.id(), wish.card), whom);
             }
             if matches!(decision, Decision::Behind(_) | Decision::NoRoom(_)) {
                 self.ahead.push(waiter);
@@ -222,7 +243,7 @@ impl<'a> Planner<'a> {
 
     fn holds_up(&self, earlier: &Entry, waiter: &Entry, wish: &Wish) -> bool {
         let (now, is_same_user) = (&self.cards[&wish.card].now, earlier.user == waiter.user);
-        let reaches_it = match self.plan.holds_up.get(&(earlier.id(), wish.card)) {
+        let reaches_it = match self.holds_up.get(&(earlier.id(), wish.card)) {
             Some(HoldsUp::Everybody) => true,
             Some(HoldsUp::OwnUser) => is_same_user,
             _ => false,
@@ -283,7 +304,7 @@ impl<'a> Planner<'a> {
         let decisions = victims
             .iter()
             .map(|id| (*id, Decision::StepAside(waiter.id())));
-        self.plan.decisions.extend(decisions);
+        self.decisions.extend(decisions);
         self.count_on_leaving(victims);
         self.let_in(waiter, &open[..count], false);
         Decision::MakingWay(self.leaving.len())

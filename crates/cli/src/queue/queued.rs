@@ -13,7 +13,7 @@ use super::asks;
 use super::describe::Situation;
 use super::flags::QueueFlags;
 use super::footing::{Footing, Rooms};
-use super::plan::{Decision, plan};
+use super::plan::{Decision, part_of};
 use super::survey::{Survey, Surveyed};
 use crate::cards::Reader;
 use crate::process::tree;
@@ -198,15 +198,15 @@ impl<'a> QueuedJob<'a> {
     fn look(&mut self, learn: impl FnOnce(&Scene, &mut Entry)) -> Option<Decision> {
         self.place.publish(&self.entry);
         self.scene = self.place.look(&self.entry);
-        let (mut plan, id, published) = (plan(&self.scene), self.entry.id(), self.entry.clone());
+        let (mut part, published) = (part_of(&self.scene, self.entry.id()), self.entry.clone());
         learn(&self.scene, &mut self.entry);
         for wish in &mut self.entry.wishes {
-            wish.holds_up = plan.holds_up.remove(&(id, wish.card)).unwrap_or_default();
+            wish.holds_up = part.holds_up.remove(&wish.card).unwrap_or_default();
         }
         if self.entry != published {
             self.place.publish(&self.entry);
         }
-        plan.decisions.remove(&id)
+        part.decision
     }
 
     /// Takes the job's reserves on these cards, if the rule grants them.

@@ -73,6 +73,12 @@ fn scene(capacities: &[u64], jobs: &[Entry], held: impl Fn(&Entry) -> u64) -> Sc
     }
 }
 
+/// As each job works out its own.
+fn decisions_in(scene: &Scene) -> BTreeMap<JobId, Decision> {
+    let decision = |it: &Entry| Some((it.id(), part_of(scene, it.id()).decision?));
+    scene.entries.iter().filter_map(decision).collect()
+}
+
 /// One user's.
 struct Machine {
     capacities: Vec<u64>,
@@ -130,8 +136,8 @@ impl Machine {
         self.capacities[card as usize].saturating_sub(running.chain(promised).sum())
     }
 
-    fn plan(&self) -> Plan {
-        plan(&scene(&self.capacities, &self.jobs, |it| {
+    fn decisions(&self) -> BTreeMap<JobId, Decision> {
+        decisions_in(&scene(&self.capacities, &self.jobs, |it| {
             it.bytes() * (it.head.id % 2)
         }))
     }
@@ -163,7 +169,7 @@ fn the_plan_is_what_the_manual_says() {
     let mut seen = BTreeMap::<&str, usize>::new();
     for seed in 0..5000 {
         let machine = Machine::random(seed);
-        let decisions = machine.plan().decisions.into_iter();
+        let decisions = machine.decisions().into_iter();
         let decisions: BTreeMap<u64, Decision> = decisions.map(|(id, it)| (id.1, it)).collect();
         let mut waiters: Vec<&Entry> = machine.jobs.iter().filter(|it| it.is_waiting()).collect();
         waiters.sort_by_key(|it| {
@@ -269,7 +275,7 @@ fn as_few_give_back_as_restore_the_headroom() {
     let jobs = [(1, 0), (2, 1), (3, 2), (4, -1)].map(running);
     for (free, expected) in [(3, &[][..]), (2, &[1]), (1, &[2]), (0, &[3])] {
         let held = |it: &Entry| [1, 2, 4, 4][it.head.id as usize - 1];
-        let decisions = plan(&scene(&[11 + free], &jobs, held)).decisions;
+        let decisions = decisions_in(&scene(&[11 + free], &jobs, held));
         assert_eq!(
             decisions.keys().map(|it| it.1).collect::<Vec<_>>(),
             expected
@@ -318,14 +324,14 @@ fn a_user_at_their_budget_holds_no_other_user_up() {
     ];
     (jobs[0].head.stage, jobs[2].head.stage) = (Stage::Running, Stage::Running);
     jobs[1].wishes[0].want.budget = 5;
-    let decisions = plan(&scene(&[CARD], &jobs, |_| 0)).decisions;
+    let decisions = decisions_in(&scene(&[CARD], &jobs, |_| 0));
     assert_eq!(decisions[&(1, 2)], Decision::NoRoom(vec![0]));
     assert_eq!(decisions[&(2, 4)], Decision::Start(vec![0]));
     jobs[1].wishes[0].want = Want {
         reserves: [6, 0, 0, 0],
         ..Want::default()
     };
-    let decisions = plan(&scene(&[CARD], &jobs, |_| 0)).decisions;
+    let decisions = decisions_in(&scene(&[CARD], &jobs, |_| 0));
     assert_eq!(
         decisions[&(2, 4)],
         Decision::Behind(1),

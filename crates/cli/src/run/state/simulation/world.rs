@@ -446,7 +446,7 @@ impl World {
             turn_us,
             ..job.entry.clone()
         });
-        let decision = plan::plan(&scene).decisions.remove(&job.entry.id());
+        let decision = plan::part_of(&scene, job.entry.id()).decision;
         if job.command.is_some() && stale.is_none() {
             job.footing.follow(&scene, &mut job.entry, |_| 0);
         }
