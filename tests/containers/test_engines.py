@@ -46,8 +46,51 @@ def test_run_carries_the_cap_in_and_reports(engine):
     assert inside.finish() == 0
     (device,) = json.loads(engine.shell("cat r.json").stdout)["devices"]
     assert (device["peak"], device["largest_refused"]) == (1536 * MIB, 10 * GIB)
-    left = engine.shell("find /dev/shm .local/share/vramcap -name '*handover*' -o -name '*.json'")
+    left = engine.shell("ls .local/share/vramcap/jobs")
     assert left.stdout == ""
+
+
+@pytest.mark.parametrize("image", ["plain", "user"])
+def test_by_default_a_container_is_in_the_job_and_sees_none_of_the_hosts_files(engine, image):
+    engine.shell("umask 0; touch /dev/shm/others log others", check=True)
+    lists = "sh -c 'echo /vramcap/*/others /dev/shm/other*; exec ask'"
+    command = engine.under_run(
+        "--limit 2GiB --report r.json --log info --log-file log", image=image
+    )
+    inside = engine.start(f"{command} {lists}")
+    assert inside.process.stdout.readline() == "/vramcap/*/others /dev/shm/other*\n"
+    assert inside.ask(2050) == (False, 2048) and inside.gets(2048)
+    assert list(engine.groups().values()) == [2048]
+    assert inside.finish() == 0 and "refused" in engine.shell("cat log").stdout
+    assert json.loads(engine.shell("cat r.json").stdout)["devices"][0]["peak"] == 2048 * MIB
+
+
+@pytest.mark.parametrize("flags", ["", "--volume /dev/shm:/dev/shm"], ids=["plain", "host's ipc"])
+def test_such_a_container_keeps_reserves_and_is_seen_by_other_users(engine, flags):
+    machine = engine.machine
+    bobs = machine.start("vramcap run --reserve 4GiB -- ask", "bob")
+    own = engine.start("vramcap run --reserve 2GiB -- ask")
+    assert bobs.gets(1024) and own.gets(2)
+    inside = engine.start(f"{engine.under_run('--limit 10GiB', f'-i --rm {flags}')} ask")
+    assert not inside.gets(6146) and inside.gets(6144)
+    assert bobs.gets(3072) and own.gets(2046) and used(engine) == 12288
+    bobs.finish()
+    wait_until(lambda: inside.gets(4096))
+
+    def alices():
+        (user,) = (it for it in machine.status(user="chen")["users"] if it["name"] == "alice")
+        return sum(user["used"].values())
+
+    wait_until(lambda: alices() == 12 * GIB)
+
+
+def test_once_its_run_has_ended_such_a_container_has_its_limit_to_itself_and_says_so(engine):
+    command = engine.under_run("--limit 2GiB", "-i --name kept")
+    assert engine.shell(f"{command} ask").returncode == 0
+    engine.machine.shell("rm -rf /dev/shm/vramcap*", check=True)
+    again = engine.start(f"{engine.tool} start --attach --interactive kept")
+    assert again.ask(2050) == (False, 2048) and again.gets(2048)
+    wait_until(lambda: "has its limit to itself" in again.stderr())
 
 
 def test_a_containers_own_variables_only_tighten(engine):

@@ -2,18 +2,20 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use vramcap_core::ledger::RELAY_NAME;
 use vramcap_core::os::{HOST_FILE, Host};
 use vramcap_core::settings::{
     DECLARED_VARIABLE, ENCLOSING_VARIABLE, FromRun, Key, RUN_VARIABLE, Settings, UserBudget,
 };
+use vramcap_core::store::{HANDOVER_NAME, Handover};
 
 use super::cdi;
 use super::command_line::{self, Obstacle, Start};
@@ -22,6 +24,8 @@ use super::needs::Needs;
 use crate::cards::visibility::{DEVICE_ORDER, VISIBLE_DEVICES};
 use crate::preload::libraries::{self, Wish};
 use crate::stderr::say;
+
+const SETTINGS_NAME: &str = "host.json";
 
 /// For the command line of a job's descendant: a sentence, if it starts a container with no cap.
 pub fn started_uncapped(words: &[OsString]) -> Option<String> {
@@ -45,8 +49,9 @@ pub struct Found {
 pub struct Launch {
     found: Found,
     needs: Needs,
-    /// The container's settings. It stays for as long as a container could be started with it.
-    file: PathBuf,
+    /// It has the container's settings, and so stays for as long as a container could be started
+    /// with it. The handover's socket and the relay are there too.
+    folder: PathBuf,
     run: u64,
     starts: AtomicU32,
 }
@@ -83,32 +88,62 @@ impl Launch {
         }
     }
 
-    /// `settings` are as the process tree would get them.
-    pub fn prepare(found: Found, settings: &Settings) -> Result<Self> {
+    /// `settings` are as the process tree would get them. Also gives the handover that lets the
+    /// container's processes in.
+    pub fn prepare(found: Found, settings: &Settings) -> Result<(Self, Option<Handover>)> {
         let (library, mut carried) = (libraries::preload(Wish::Lasting)?, settings.clone());
         // `run` writes it.
         carried.report = None;
-        let mut needs = Needs::without_file(carried, &library)?;
-        let from_run = FromRun {
-            private_root: None,
-            ..settings.from_run.clone()
-        };
-        let variables = &mut needs.host.variables;
-        variables.insert(RUN_VARIABLE.into(), serde_json::to_string(&from_run)?);
-        // Every user in the container must read the file, which holds the handover's secret.
-        let folder = libraries::beside_versions(&library, "jobs")?;
-        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
-        let file = folder.join(format!("{:016x}.json", from_run.run));
-        needs.mount_file(&file)?;
-        let launch = Self {
+        // Apptainer gives its containers the host's /dev/shm anyway.
+        let needs = Needs::without_file(carried, &library, found.engine.is_some())?;
+        // Every user in the container must read the settings, which hold the handover's secret.
+        let jobs = libraries::beside_versions(&library, "jobs")?;
+        fs::set_permissions(&jobs, Permissions::from_mode(0o700))?;
+        let run = settings.from_run.run;
+        let mut launch = Self {
             found,
             needs,
-            file,
-            run: from_run.run,
+            folder: jobs.join(format!("{run:016x}")),
+            run,
             starts: 0.into(),
         };
+        libraries::make_folder(&launch.folder)?;
+        let handover = launch.open_handover()?;
+        let from_run = FromRun {
+            private_root: None,
+            handover: handover.as_ref().map(|it| it.address.clone()),
+            ..settings.from_run.clone()
+        };
+        let variables = &mut launch.needs.host.variables;
+        variables.insert(RUN_VARIABLE.into(), serde_json::to_string(&from_run)?);
+        launch
+            .needs
+            .mount_file(&launch.folder.join(SETTINGS_NAME))?;
+        launch.needs.mount_job_folder(&launch.folder)?;
         launch.write(&launch.needs.host)?;
-        Ok(launch)
+        Ok((launch, handover))
+    }
+
+    fn open_handover(&self) -> Result<Option<Handover>> {
+        match Handover::open_in(&self.folder) {
+            Err(error) if self.needs.host.is_relayed => bail!(
+                "cannot make a socket for the container in {:?}: {error}; set XDG_DATA_HOME to a \
+                 folder on a local disk, or give --group",
+                self.folder
+            ),
+            // Only another user of the container needs it, and says so if there is none.
+            opened => Ok(opened.ok()),
+        }
+    }
+
+    /// The file to copy other roots' pages into. None if the container can read their notices.
+    pub fn open_relay(&self) -> Result<Option<File>> {
+        if !self.needs.host.is_relayed {
+            return Ok(None);
+        }
+        let relay = File::create_new(self.folder.join(RELAY_NAME))?;
+        relay.set_permissions(Permissions::from_mode(0o644))?;
+        Ok(Some(relay))
     }
 
     /// The simulated card and the Python hook come by variables that an image has its own values for.
@@ -122,7 +157,7 @@ impl Launch {
     }
 
     fn write(&self, host: &Host) -> Result<()> {
-        libraries::write_unless_there(&self.file, &serde_json::to_vec(host)?)
+        libraries::write_unless_there(&self.folder.join(SETTINGS_NAME), &serde_json::to_vec(host)?)
     }
 
     fn label(&self) -> String {
@@ -202,7 +237,9 @@ impl Drop for Launch {
         let left = engine.filter(|_| self.starts.load(Relaxed) > 0);
         let left = left.and_then(|it| it.list(&self.label(), &["--all"]));
         if left.is_none_or(|it| it.is_empty()) {
-            let _ = fs::remove_file(&self.file);
+            let _ = fs::remove_dir_all(&self.folder);
+        } else {
+            let _ = [HANDOVER_NAME, RELAY_NAME].map(|it| fs::remove_file(self.folder.join(it)));
         }
     }
 }

@@ -3,11 +3,13 @@
 //! Nothing else about the container changes, so the image keeps its user and its `LD_PRELOAD`. Every
 //! source outlasts a reboot, so that a container which is restarted comes back capped.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use vramcap_core::os::{self, HOST_FILE, HOSTS_SHARED_MEMORY, Host, SHARED_MEMORY};
+use vramcap_core::group::is_unnamed;
+use vramcap_core::os::{self, HOST_FILE, HOSTS_SHARED_MEMORY, Host, JOB_FOLDER, SHARED_MEMORY};
 use vramcap_core::settings::{Key, Origin, SYSTEM_FILE, Settings, UserBudget};
 use vramcap_core::store::StateDir;
 
@@ -70,7 +72,7 @@ impl Needs {
         if settings.enclosing.is_empty() && !given.is_empty() {
             settings.enclosing.push(given);
         }
-        let mut needs = Self::without_file(settings, library)?;
+        let mut needs = Self::without_file(settings, library, false)?;
         let (contents, mut hash) = (serde_json::to_vec(&needs.host)?, DefaultHasher::new());
         contents.hash(&mut hash);
         let folder = libraries::beside_versions(library, "containers")?;
@@ -80,7 +82,13 @@ impl Needs {
         Ok(needs)
     }
 
-    pub(super) fn without_file(mut settings: Settings, library: &Path) -> Result<Self> {
+    /// With `may_relay`, a `run` can stand in for the host's `/dev/shm`. It does, unless the container
+    /// has something to share that must hold after that `run` has ended.
+    pub(super) fn without_file(
+        mut settings: Settings,
+        library: &Path,
+        may_relay: bool,
+    ) -> Result<Self> {
         let (policy, user) = (UserBudget::load()?, os::outer_user_id());
         let mut mounts = library_mounts(library)?;
         // The folder, since an editor replaces the file, and a mounted file would stay as it was.
@@ -88,7 +96,8 @@ impl Needs {
         if let Some(folder) = policy_folder {
             mounts.push(Mount::new(folder, folder, true)?);
         }
-        let is_shared = settings.group.is_some()
+        let is_to_last = |group: &String| !(may_relay && is_unnamed(group));
+        let is_shared = settings.group.as_ref().is_some_and(is_to_last)
             || settings.reserve != <_>::default()
             || policy.is_set()
             || policy.has_reserves();
@@ -119,6 +128,7 @@ impl Needs {
             user,
             users: named.chain([(os::user_name(user), user)]).collect(),
             is_shared,
+            is_relayed: may_relay && !is_shared,
             has_policy: policy_folder.is_some(),
             variables: variables.map(as_text).collect::<Result<_>>()?,
         };
@@ -127,6 +137,11 @@ impl Needs {
 
     pub(super) fn mount_file(&mut self, file: &Path) -> Result<()> {
         self.mounts.push(Mount::new(file, HOST_FILE, true)?);
+        Ok(())
+    }
+
+    pub(super) fn mount_job_folder(&mut self, folder: &Path) -> Result<()> {
+        self.mounts.push(Mount::new(folder, JOB_FOLDER, true)?);
         Ok(())
     }
 
@@ -179,7 +194,8 @@ fn place_state(settings: &mut Settings, is_shared: bool) -> Result<Option<Mount>
     }
 }
 
-/// The same for a file that is written to. `/dev/stderr` and its like are the container's own.
+/// The same for a file that is written to. `/dev/stderr` and its like are the container's own. A report
+/// is replaced at each write, so it needs its whole folder.
 fn place_output(key: Key, file: &mut PathBuf) -> Result<Option<Mount>> {
     let Some((folder, name)) = file.parent().zip(file.file_name()) else {
         return Ok(None);
@@ -188,7 +204,15 @@ fn place_output(key: Key, file: &mut PathBuf) -> Result<Option<Mount>> {
         return Ok(None);
     }
     let inside = Path::new(HOST_FILE).with_file_name(key.name());
-    let mount = Mount::new(folder, &inside, false)?;
-    *file = inside.join(name);
+    let named = inside.join(name);
+    let mount = if key == Key::Report {
+        Mount::new(folder, &inside, false)?
+    } else {
+        if !file.exists() {
+            File::create(&file).with_context(|| format!("cannot write to log_file {file:?}"))?;
+        }
+        Mount::new(&file, &named, false)?
+    };
+    *file = named;
     Ok(Some(mount))
 }

@@ -5,7 +5,7 @@ mod nesting;
 mod simulate;
 
 use std::ffi::OsString;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use vramcap_core::group::Entrant;
 use vramcap_core::history::History;
 use vramcap_core::ledger::{Chain, Ledger, Role};
 use vramcap_core::settings::{LogLevel, RUN_VARIABLE, Settings, UserBudget, default_state_dir};
-use vramcap_core::store::{Handover, HandoverFile, ROOT, StateDir, tidy_notices};
+use vramcap_core::store::{Handover, ROOT, StateDir, tidy_notices};
 use vramcap_core::units::Label;
 use vramcap_core::{group, os};
 use vramcap_report::{Exit, Report, SIMULATED};
@@ -35,6 +35,7 @@ use crate::reporting::{neighbours, traces};
 use crate::stderr::say;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const RELAY_PAUSE: Duration = Duration::from_millis(200);
 const POLICY_PAUSE: Duration = Duration::from_millis(1100);
 
 /// The variables that tell a command which cards the queue has given it.
@@ -50,7 +51,8 @@ pub struct Job {
     is_simulated: bool,
     was_living: bool,
     handover: Option<Arc<Handover>>,
-    _handover_file: Option<HandoverFile>,
+    /// For a container that cannot read the notices.
+    relay: Option<Arc<File>>,
     variables: Vec<(String, OsString)>,
     /// Those that put a process on the same card.
     card_variables: Vec<(String, OsString)>,
@@ -99,11 +101,12 @@ impl Job {
         if settings.report.is_some() {
             History(&chain.links[own].ledger).start_reporting();
         }
-        let (handover, handover_file) = open_handover(&settings, container.is_some());
-        tell_descendants(&mut settings, &chain, handover.as_ref())?;
-        let launch = container
-            .map(|it| Launch::prepare(it, &settings))
-            .transpose()?;
+        tell_descendants(&mut settings, &chain)?;
+        let (launch, handover) = match container {
+            Some(found) => Launch::prepare(found, &settings).map(|it| (Some(it.0), it.1))?,
+            None => (None, open_handover(&mut settings)),
+        };
+        let relay = launch.as_ref().map(Launch::open_relay).transpose()?;
         let mut variables = settings.variables();
         variables.push((
             RUN_VARIABLE.into(),
@@ -120,7 +123,7 @@ impl Job {
             is_simulated: simulate.is_given(),
             was_living,
             handover: handover.map(Arc::new),
-            _handover_file: handover_file,
+            relay: relay.flatten().map(Arc::new),
             variables,
             card_variables: simulate.variables(&card_folder)?,
             simulated_machine: simulate.machine()?,
@@ -167,8 +170,10 @@ impl Job {
         &self.chain.links[self.own].ledger
     }
 
-    /// From now on, lets in the processes that have changed user.
+    /// From now on, lets in the processes that have changed user, or are in a container.
     pub fn hand_over_on_request(&self) {
+        // First, so that nobody who is let in can take another user's reserve.
+        self.keep_relaying();
         let (Some(handover), chain) = (self.handover.clone(), Arc::downgrade(&self.chain)) else {
             return;
         };
@@ -183,6 +188,24 @@ impl Job {
             }
         };
         spawn_thread(answer_all);
+    }
+
+    /// Stands between a container and the notices, in both directions.
+    fn keep_relaying(&self) {
+        let (Some(relay), chain) = (self.relay.clone(), Arc::downgrade(&self.chain)) else {
+            return;
+        };
+        let copy = move |chain: &Chain| {
+            chain.machine().tend();
+            // A copy that is not renewed lapses, and the next try comes in a moment.
+            let _ = chain.machine().relay(&relay);
+        };
+        copy(&self.chain);
+        spawn_thread(move || {
+            while chain.upgrade().map(|it| copy(&it)).is_some() {
+                sleep(RELAY_PAUSE);
+            }
+        });
     }
 
     /// From now on, passes edits of the machine's policy on to the job. Looking a user up can take
@@ -258,24 +281,20 @@ fn label(settings: &Settings, words: &[OsString]) -> Label {
     settings.label.clone().unwrap_or_else(by_default)
 }
 
-/// Only a container, or root's command, can change user. One that finds no handover says so.
-fn open_handover(
-    settings: &Settings,
-    is_container: bool,
-) -> (Option<Handover>, Option<HandoverFile>) {
-    match settings.former_user() {
-        None if is_container => Handover::open_to_containers().ok().unzip(),
-        None if os::outer_user_id() == 0 => (Handover::open().ok(), None),
-        _ => (None, None),
+/// Only root's command can change user. One that finds no handover says so.
+fn open_handover(settings: &mut Settings) -> Option<Handover> {
+    if settings.former_user().is_some() {
+        return None;
     }
+    let handover = (os::outer_user_id() == 0)
+        .then(Handover::open)
+        .and_then(Result::ok);
+    settings.from_run.handover = handover.as_ref().map(|it| it.address.clone());
+    handover
 }
 
 /// Fills in `from_run`.
-fn tell_descendants(
-    settings: &mut Settings,
-    chain: &Chain,
-    handover: Option<&Handover>,
-) -> Result<()> {
+fn tell_descendants(settings: &mut Settings, chain: &Chain) -> Result<()> {
     let has_changed_user = settings.former_user().is_some();
     let from_run = &mut settings.from_run;
     for parent in chain.with_role(Role::Group).skip(1) {
@@ -290,7 +309,6 @@ fn tell_descendants(
     }
     if !has_changed_user {
         from_run.user = Some(os::outer_user_id());
-        from_run.handover = handover.map(|it| it.address.clone());
     }
     Ok(())
 }

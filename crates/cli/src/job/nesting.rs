@@ -2,7 +2,7 @@
 //! it: any other would be a way out of its cap.
 
 use anyhow::Result;
-use vramcap_core::group::UNNAMED_PREFIX;
+use vramcap_core::group::make_up_a_name;
 use vramcap_core::os;
 use vramcap_core::settings::{Budget, Key, Origin, Settings};
 use vramcap_core::store::NEST_PREFIX;
@@ -19,9 +19,7 @@ pub fn settle(settings: &mut Settings) -> Result<Option<String>> {
     let outer = outer.and_then(|outer| Some((outer.group.clone()?, outer)));
     settings.origins.entry(Key::Group).or_insert(Origin::Flag);
     let Some((name, outer)) = outer else {
-        let unique = os::unique_suffix();
-        let unnamed = format!("{UNNAMED_PREFIX}{}-{}", std::process::id(), &unique[..6]);
-        settings.group.get_or_insert(unnamed);
+        settings.group.get_or_insert_with(make_up_a_name);
         settings.enclosing.push(settings.budget.clone());
         return Ok(None);
     };

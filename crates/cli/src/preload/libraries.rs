@@ -250,7 +250,7 @@ fn prepare_folder(root: &Path) -> Result<PathBuf> {
 }
 
 /// Readable by all, so that a child which changes user is still capped.
-fn make_folder(path: &Path) -> std::io::Result<()> {
+pub fn make_folder(path: &Path) -> std::io::Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|it| !it.exists()).collect();
     DirBuilder::new().recursive(true).mode(0o755).create(path)?;
     // Whatever the umask.

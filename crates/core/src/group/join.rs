@@ -14,6 +14,24 @@ use crate::units::{Label, lineage};
 
 /// Begins the name of the group of a `run` that was given none.
 pub const UNNAMED_PREFIX: &str = "run-";
+const UNNAMED_DIGITS: usize = 6;
+
+/// For a `run` that was given no group.
+pub fn make_up_a_name() -> String {
+    let digits = &os::unique_suffix()[..UNNAMED_DIGITS];
+    format!("{UNNAMED_PREFIX}{}-{digits}", std::process::id())
+}
+
+/// False for a name such as `run-42`, which a user may choose.
+pub fn is_unnamed(group: &str) -> bool {
+    let rest = group.strip_prefix(UNNAMED_PREFIX);
+    rest.and_then(|it| it.split_once('-'))
+        .is_some_and(|(pid, digits)| {
+            pid.parse::<u32>().is_ok()
+                && digits.len() == UNNAMED_DIGITS
+                && digits.bytes().all(|it| it.is_ascii_hexdigit())
+        })
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum JoinError {
@@ -93,12 +111,21 @@ pub fn enter(
         }
     }
     // The same groups are made in the container's own /dev/shm.
-    warn(format!(
-        "user {} of this container cannot open the groups of {} on the host, so the container has \
-         their limits to itself; to share them, start it with `vramcap run --wait --`, or as root",
-        os::user_id(),
-        os::user_name(os::outer_user_id()),
-    ));
+    warn(match Host::is_relayed() {
+        true => {
+            "the `vramcap run` that started this container has ended, so the container has its \
+                 limit to itself, and the host sees it as a program outside vramcap; to keep it in \
+                 `status` and out of others' reserves, give `run` --wait or --group"
+                .into()
+        }
+        false => format!(
+            "user {} of this container cannot open the groups of {} on the host, so the container \
+             has their limits to itself; to share them, start it with `vramcap run --wait --`, or as \
+             root",
+            os::user_id(),
+            os::user_name(os::outer_user_id()),
+        ),
+    });
     let mut apart = settings.clone();
     apart.from_run.user = None;
     enter_as_told(&apart, policy, who, warn)
@@ -190,7 +217,7 @@ fn groups(
         links.push(Link::new(store, Role::Group));
     }
     let is_bare = founding.is_empty() && declared(name).is_none() && links.len() == 1;
-    let is_chosen = settings.from_run.user.is_none() && !name.starts_with(UNNAMED_PREFIX);
+    let is_chosen = settings.from_run.user.is_none() && !is_unnamed(name);
     if is_new && is_bare && is_chosen && !policy.is_set() && settings.reserve == <_>::default() {
         warn(format!(
             "there was no group {name:?}, and no limit is set, so nothing in it is capped"

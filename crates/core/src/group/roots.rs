@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::ledger::{Link, Role};
-use crate::os;
+use crate::os::{self, Host};
 use crate::settings::{Budget, Settings, UserBudget, default_state_dir};
 use crate::store::{FENCE, ROOT, StateDir, StoreError};
 
@@ -31,6 +31,8 @@ fn folders(settings: &Settings, policy: &UserBudget, local: &StateDir) -> Vec<Op
     let default = || Some(StateDir::new(&default_state_dir(os::outer_user_id())));
     match (&settings.from_run.private_root, settings.former_user()) {
         (Some(_), Some(_)) => vec![],
+        // It has been handed its user's roots. With `--ipc=host`, it would enter them twice.
+        (_, Some(_)) if Host::is_relayed() => vec![],
         (Some(folder), None) => vec![Some(StateDir::new(folder))],
         _ if local.is_default() => vec![None],
         _ if policy.is_set() => vec![default(), None],

@@ -3,6 +3,7 @@
 //! Whoever wants memory posts that first, and reads the others' pages after. So of two rivals, at
 //! least one sees the other.
 
+use std::fs::File;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use super::page::{Page, standing_of};
 use super::peers::{Detail, LIST_LASTS_US, Peers};
 use super::posting::Posting;
 use super::presence::Attendance;
-use super::{CardEntry, Member};
+use super::{CardEntry, Member, relay};
 use crate::os;
 use crate::settings::FollowedPolicy;
 use crate::standing::Standing;
@@ -117,6 +118,11 @@ impl<'a> Machine<'a> {
             own.ledger.members().sweep();
             let _ = self.post_in(state, true);
         }
+    }
+
+    /// Copies the other roots' pages into `file`, for the containers of this process's job.
+    pub fn relay(self, file: &File) -> io::Result<()> {
+        relay::write(file, &self.with_peers(Peers::all_pages))
     }
 
     /// Makes this process keep its groups' reserves.

@@ -14,6 +14,7 @@ mod peers;
 mod posting;
 mod presence;
 pub mod protocol;
+mod relay;
 mod reserves;
 mod unseen;
 
@@ -31,6 +32,7 @@ pub use page::Readings;
 pub(crate) use page::{Page, standing_of};
 pub(crate) use peers::{Detail, Peers};
 pub(crate) use presence::{Attendance, Origin};
+pub use relay::RELAY_NAME;
 pub(crate) use reserves::Reserves;
 pub use unseen::Unseen;
 

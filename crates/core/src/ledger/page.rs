@@ -186,6 +186,7 @@ impl EntryRow {
     }
 }
 
+#[derive(Clone)]
 pub struct Page {
     pub user: u32,
     /// The id of its root.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::page::{EntryRow, MemberRow, Page};
-use crate::os;
+use super::relay;
+use crate::os::{self, Host};
 use crate::store::from_words;
 use crate::store::notice::{ListedNotice, OpenPage, Row};
 
@@ -37,6 +38,8 @@ pub struct Peers {
     /// This process's user, as seen from outside its user namespace.
     user: u32,
     notices: Vec<ListedNotice>,
+    /// In a container, the pages of the roots whose notices are out of sight.
+    relayed: Vec<Page>,
     listed_us: u64,
     /// By the root's id and the card's key.
     sweeps: BTreeMap<(u64, u64), Sweep>,
@@ -62,12 +65,21 @@ impl Peers {
             self.sweeps.retain(|(root, _), _| roots.contains(root));
             self.notices = notices;
         }
+        if let Some(pages) = Host::is_relayed().then(relay::read).flatten() {
+            self.relayed = pages;
+        }
+        // With `--ipc=host` they are in sight after all.
+        let is_listed = |page: &Page| self.notices.iter().any(|it| it.root == page.root);
+        self.relayed.retain(|it| !is_listed(it));
         true
     }
 
     /// Those for every card, with the jobs in the queue.
     pub fn all_pages(&mut self) -> Vec<Page> {
-        let cards: BTreeSet<u64> = self.notices.iter().flat_map(ListedNotice::cards).collect();
+        let listed = self.notices.iter().flat_map(ListedNotice::cards);
+        let cards: BTreeSet<u64> = listed
+            .chain(self.relayed.iter().map(|it| it.card.key))
+            .collect();
         let pages = |card| self.pages(card, Detail::WithEntries);
         cards.into_iter().flat_map(pages).collect()
     }
@@ -85,6 +97,7 @@ impl Peers {
             })
         };
         let pages = self.notices.iter().filter_map(read);
+        let pages = pages.chain(self.relayed.iter().cloned());
         pages.filter(|it| it.card.key == card).collect()
     }
 }

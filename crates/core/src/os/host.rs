@@ -17,6 +17,8 @@ use super::{UNMAPPED_USER, user_id};
 pub const HOST_FILE: &str = "/vramcap/host.json";
 /// Where a container has the host's `/dev/shm`.
 pub const HOSTS_SHARED_MEMORY: &str = "/vramcap/shm";
+/// Where a container of a `run` has that one's folder, with the handover's socket and the relay.
+pub const JOB_FOLDER: &str = "/vramcap/job";
 /// `CAP_CHOWN`, `CAP_DAC_OVERRIDE` and `CAP_FOWNER`.
 const RIGHTS_OVER_FILES: u64 = 0b1011;
 
@@ -28,7 +30,9 @@ pub struct Host {
     pub users: BTreeMap<String, u32>,
     /// Whether the host's `/dev/shm` is mounted.
     pub is_shared: bool,
-    /// Whether the host's `/etc/vramcap` is.
+    /// Whether `run` makes up for the lack of that, with its handover and its relay.
+    pub is_relayed: bool,
+    /// Whether the host's `/etc/vramcap` is mounted.
     pub has_policy: bool,
     /// The settings, for the variables that the container does not set.
     pub variables: BTreeMap<String, String>,
@@ -91,8 +95,14 @@ impl Host {
         Some(found.user_here).filter(|it| *it != UNMAPPED_USER && may_act(it))
     }
 
-    /// Whether the host's groups are mounted, and this process may not open them, as under `USER 1000`.
+    pub(crate) fn is_relayed() -> bool {
+        Self::get().is_some_and(|it| it.is_relayed)
+    }
+
+    /// Whether this process belongs in the host's groups, and cannot open them: they are not mounted,
+    /// or it is another user, as under `USER 1000`.
     pub fn is_out_of_reach() -> bool {
-        Self::get().is_some_and(|it| it.is_shared) && Self::user_acted_for().is_none()
+        let is_shared = Self::get().is_some_and(|it| it.is_shared);
+        Self::is_relayed() || (is_shared && Self::user_acted_for().is_none())
     }
 }

@@ -19,7 +19,7 @@ use nix::time::ClockId;
 use nix::unistd::{Pid, User, geteuid};
 
 pub(crate) use descriptors::{KeptFile, above_stdio, allocate, receive_files, send_files};
-pub use host::{HOST_FILE, HOSTS_SHARED_MEMORY, Host};
+pub use host::{HOST_FILE, HOSTS_SHARED_MEMORY, Host, JOB_FOLDER};
 pub(crate) use locks::{HeldByte, is_locked, is_write_locked, try_lock_all, try_lock_byte};
 pub(crate) use mapping::{Mapping, Shareable};
 

@@ -87,7 +87,7 @@ fn check(file: &File, path: &Path, user: u32) -> Result<()> {
 /// At a logout systemd deletes the user's files, and their next job could not find this one again in
 /// the descriptors of a container's root. So that root takes the file for its own.
 fn keep_past_logouts(file: &File, path: &Path) -> io::Result<()> {
-    if os::state_owner() == os::user_id() || !path.starts_with(os::shared_memory()) {
+    if os::state_owner() == os::user_id() || !path.starts_with(os::HOSTS_SHARED_MEMORY) {
         return Ok(());
     }
     file.set_permissions(Permissions::from_mode(KEPT))?;

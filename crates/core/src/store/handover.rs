@@ -1,15 +1,17 @@
-//! How a process that has changed user stays in its group: the `run` that started it opens the
-//! ledgers' files, and hands them over a socket. No file is ever opened to other users.
+//! How a process that has changed user, or is in a container, stays in its group: the `run` that
+//! started it opens the ledgers' files, and hands them over a socket. No file is ever opened to
+//! other users.
 //!
 //! The process sends the secret from its environment. It gets a JSON list of the ledgers, with two
 //! openings of each one's file: one to keep, and one for its lock.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Result, Store};
@@ -17,43 +19,14 @@ use crate::os::{self, Host};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_LIST_BYTES: u64 = 1 << 16;
-/// Begins the name of a socket that is a file in `/dev/shm`. Any other name is abstract, and known only
-/// within one network namespace.
-const FILE_PREFIX: &str = "vramcap-handover-";
+/// That of the socket in a job's folder.
+pub const HANDOVER_NAME: &str = "handover";
 
-fn file_of(name: &str) -> Option<PathBuf> {
-    name.starts_with(FILE_PREFIX)
-        .then(|| os::shared_memory().join(name))
-}
-
+/// Any name but a path is abstract, and known only within one network namespace.
 fn address_of(name: &str) -> io::Result<SocketAddr> {
-    file_of(name).map_or_else(
-        || SocketAddr::from_abstract_name(name),
-        SocketAddr::from_pathname,
-    )
-}
-
-/// Removes those whose `run` was killed.
-fn tidy_files() {
-    let entries = fs::read_dir(os::shared_memory())
-        .into_iter()
-        .flatten()
-        .flatten();
-    // Calling another user's could keep us waiting.
-    let own = entries.filter(|it| it.metadata().is_ok_and(|it| it.uid() == os::user_id()));
-    for file in own.filter_map(|it| file_of(it.file_name().to_str()?)) {
-        if UnixStream::connect(&file).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused) {
-            let _ = fs::remove_file(file);
-        }
-    }
-}
-
-/// Removes a socket's file. The [`Handover`] cannot: the thread that waits on it never drops it.
-pub struct HandoverFile(PathBuf);
-
-impl Drop for HandoverFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+    match name.starts_with('/') {
+        true => SocketAddr::from_pathname(name),
+        false => SocketAddr::from_abstract_name(name),
     }
 }
 
@@ -65,21 +38,22 @@ pub struct Handover {
 
 impl Handover {
     pub fn open() -> io::Result<Self> {
-        Self::open_as(format!("vramcap-{}", os::unique_suffix()))
+        let name = format!("vramcap-{}", os::unique_suffix());
+        Self::of(UnixListener::bind_addr(&address_of(&name)?)?, name)
     }
 
-    /// One that a container can reach, for as long as its file is kept.
-    pub fn open_to_containers() -> io::Result<(Self, HandoverFile)> {
-        tidy_files();
-        let name = format!("{FILE_PREFIX}{}", os::unique_suffix());
-        let file = HandoverFile(os::shared_memory().join(&name));
-        let handover = Self::open_as(name)?;
-        fs::set_permissions(&file.0, Permissions::from_mode(0o666))?;
-        Ok((handover, file))
+    /// One for a container that has `folder` mounted as the [job's](os::JOB_FOLDER).
+    pub fn open_in(folder: &Path) -> io::Result<Self> {
+        // A socket's path has room for about a hundred bytes, which the folder's own may not leave.
+        let folder = File::open(folder)?;
+        let path = format!("/proc/self/fd/{}/{HANDOVER_NAME}", folder.as_raw_fd());
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+        Self::of(listener, format!("{}/{HANDOVER_NAME}", os::JOB_FOLDER))
     }
 
-    fn open_as(name: String) -> io::Result<Self> {
-        let (listener, mut random) = (UnixListener::bind_addr(&address_of(&name)?)?, [0; 16]);
+    fn of(listener: UnixListener, name: String) -> io::Result<Self> {
+        let mut random = [0; 16];
         getrandom::fill(&mut random)?;
         let address = (name, format!("{:032x}", u128::from_le_bytes(random)));
         Ok(Self { listener, address })

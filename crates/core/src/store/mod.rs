@@ -18,7 +18,7 @@ use std::path::PathBuf;
 pub use budget::StoredBudget;
 use file::{LedgerFile, Preamble};
 pub use folder::{FENCE, NEST_PREFIX, ROOT, StateDir, state_dirs_of_all_users};
-pub use handover::{Handover, HandoverFile};
+pub use handover::{HANDOVER_NAME, Handover};
 use layout::{Block, FORMAT_VERSION, MAX_CARDS, MAX_MEMBERS, MAX_RESERVES};
 pub use notice::{read_steadily, tidy_notices};
 pub(crate) use record::{Record, record};
