@@ -16,7 +16,7 @@ from support.compile import FIXTURES, compile_library
 from support.groups import assert_room, background, groups
 from support.jobs import job, verdict
 from support.machine import Machine
-from support.processes import has_ended
+from support.processes import children, has_ended, name_of
 from support.program import OUT
 from support.waiters import NO_ROOM, labels_in_queue, own_user, queued, submit, wait_for_wakeups
 
@@ -57,6 +57,23 @@ def test_the_children_of_a_gpu_process_get_sigterm_only_once_it_has_ended(bench)
         assert not has_ended(loader)
         (bench.folder / "saved").touch()
         assert run.wait(20) == NO_ROOM and has_ended(loader)
+        waiter.use()
+
+
+def test_a_gpu_process_can_print_through_its_pipeline_while_it_saves(bench):
+    script = 'sleep 9999 & echo $$ $!; "$@" 2>&1 | cat | tee log'
+    flags = "--preemptible", "--reserve", "8GiB"
+    with started(bench, *flags, command=("sh", "-c", script, "-", *saver(64))) as run:
+        shell, bystander = map(int, run.stdout.readline().split())
+        run.stdout.readline()
+        readers = [it for it in children(shell) if name_of(it) in ("cat", "tee")]
+        waiter = queued(bench, "8GiB")
+        wait_until(lambda: has_ended(bystander))
+        wait_for_wakeups(run.pid, 10, thread=run.pid)
+        assert len(readers) == 2 and not any(map(has_ended, readers))
+        assert run.stdout.readline() == "saving\n"
+        (bench.folder / "saved").touch()
+        assert run.wait(20) == NO_ROOM and all(map(has_ended, readers))
         waiter.use()
 
 

@@ -2,6 +2,7 @@
 //! knows of GPU memory.
 
 pub mod descriptors;
+pub mod pipeline;
 mod relay;
 mod signals;
 mod supervisor;

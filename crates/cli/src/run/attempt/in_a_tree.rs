@@ -8,7 +8,7 @@ use vramcap_report::Exit;
 
 use super::processes::Processes;
 use crate::job::Job;
-use crate::process::{Relayed, Supervisor, tree};
+use crate::process::{Relayed, Supervisor, pipeline, tree};
 use crate::run::holders::Holders;
 use crate::run::lookout::Lookout;
 use crate::run::state::{Manner, Wait};
@@ -46,8 +46,9 @@ impl<'a> InATree<'a> {
         Holders { ledger, lookout }
     }
 
-    /// A training loop needs its data loaders until it has saved. So the descendants of a process
-    /// that uses the GPU get SIGTERM only once that one has ended.
+    /// Until it has saved, a training loop needs its data loaders, and the `tee` that it prints to. So
+    /// the descendants and the readers of a process that uses the GPU get SIGTERM only once that one
+    /// has ended.
     fn terminate_the_spared(&mut self, lookout: &Lookout) {
         if self.spared.is_empty() {
             return;
@@ -58,7 +59,10 @@ impl<'a> InATree<'a> {
             .copied()
             .filter(|it| holders.uses_the_gpu(*it))
             .collect();
-        let is_needed = |pid: &pid_t| tree::ancestors(*pid).any(|it| users.contains(&it));
+        let readers = pipeline::behind(&users, &left);
+        let is_needed = |pid: &pid_t| {
+            readers.contains(pid) || tree::ancestors(*pid).any(|it| users.contains(&it))
+        };
         let (spared, due): (Vec<pid_t>, Vec<pid_t>) = self
             .spared
             .iter()
