@@ -202,9 +202,10 @@ impl Refusals {
     /// None where it is the card itself that has no room.
     fn budget_hit(&self, card: &Card, size: u64, free: Option<ReallyFree>) -> Option<BudgetHit> {
         let cost = card.round_to_pages(size.clamp(1, ABSURD));
+        let ceilings = self.budgets.in_force(card).ceilings();
         let by_other_roots = || {
-            let (free, used) = (free?, card.entry.held());
-            let left = free.bytes.saturating_sub(free.kept);
+            let (free, used) = (free.filter(|it| it.kept > 0)?, card.entry.held());
+            let left = card.account.room(&ceilings, Some(free)).bytes;
             let whose = if free.is_kept_for_other_users {
                 OTHER_USERS
             } else {
@@ -217,7 +218,6 @@ impl Refusals {
                 used,
             })
         };
-        let ceilings = self.budgets.in_force(card).ceilings();
         card.account
             .budget_hit(&ceilings, cost)
             .or_else(by_other_roots)

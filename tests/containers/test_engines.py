@@ -73,6 +73,7 @@ def test_such_a_container_keeps_reserves_and_is_seen_by_other_users(engine, flag
     assert bobs.gets(1024) and own.gets(2)
     inside = engine.start(f"{engine.under_run('--limit 10GiB', f'-i --rm {flags}')} ask")
     assert not inside.gets(6146) and inside.gets(6144)
+    wait_until(lambda: "0 B of 6 GiB in use, and the rest is reserved" in inside.stderr())
     assert bobs.gets(3072) and own.gets(2046) and used(engine) == 12288
     bobs.finish()
     wait_until(lambda: inside.gets(4096))
