@@ -113,6 +113,7 @@ impl Process {
             },
             requests: Requests {
                 managed: settings.managed,
+                policy: &member.chain().policy,
                 cards,
                 graphs,
                 refusals,

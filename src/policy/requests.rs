@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vramcap_core::history::Work;
-use vramcap_core::settings::Managed;
+use vramcap_core::settings::{FollowedPolicy, Managed};
 use vramcap_core::units::Kind;
 
 use super::admit::{Admission, Request};
@@ -20,6 +20,7 @@ use crate::driver::{Outcome, context, stream};
 
 pub struct Requests {
     pub(super) managed: Managed,
+    pub(super) policy: &'static FollowedPolicy,
     pub(super) cards: &'static Cards,
     pub(super) refusals: &'static Refusals,
     pub(super) admission: &'static Admission,
@@ -30,6 +31,14 @@ pub struct Requests {
 }
 
 impl Requests {
+    /// No setting of a user's own may lift the machine's policy.
+    fn managed(&self) -> Managed {
+        match self.managed {
+            Managed::Ignore if !self.policy.get().is_set() => Managed::Ignore,
+            _ => Managed::Charge,
+        }
+    }
+
     /// For a pitched block `size` is a guess. `call` gives the block's address and true size.
     pub fn allocate(
         &self,
@@ -38,7 +47,7 @@ impl Requests {
         may_spill: bool,
         call: impl Fn() -> Outcome<(CUdeviceptr, u64)>,
     ) -> Outcome<Granted<CUdeviceptr>> {
-        let is_free = size == 0 || (kind == Kind::Managed && self.managed == Managed::Ignore);
+        let is_free = size == 0 || (kind == Kind::Managed && self.managed() == Managed::Ignore);
         let Some(context) = self.lifecycle.current()?.filter(|_| !is_free) else {
             return self.uncharged(|| call().map(|(address, _)| address));
         };
@@ -78,7 +87,7 @@ impl Requests {
         };
         let Some(pool) = pool else {
             // A pool that is not ours to charge is on the host, unless this is a capture.
-            return match is_free || self.managed == Managed::Ignore {
+            return match is_free || self.managed() == Managed::Ignore {
                 true => self.uncharged(call),
                 false => self.on_host(size, call),
             };
@@ -159,7 +168,7 @@ impl Requests {
         likely: CUdevice,
     ) -> Outcome<Option<Arc<Pool>>> {
         let device = properties.location.device();
-        let (backing, card) = match (properties.allocType, self.managed) {
+        let (backing, card) = match (properties.allocType, self.managed()) {
             (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Ignore) => (Backing::Managed, None),
             (CU_MEM_ALLOCATION_TYPE_MANAGED, Managed::Charge) => {
                 (Backing::Managed, self.card_of(device.or(Some(likely)))?)

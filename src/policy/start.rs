@@ -23,6 +23,8 @@ impl Start {
         let (budgets, installed) = (|| self.budgets.all(), || self.cards.installed());
         self.budgets
             .warn(warnings::at_start(settings, budgets, installed));
+        self.budgets
+            .warn(warnings::on_managed(settings, &chain.policy.get()));
         let wanted = wanted_reserves(chain, settings);
         if wanted.is_empty() {
             return Ok(());

@@ -5,9 +5,10 @@ import re
 import subprocess
 
 import pytest
-from support import GIB, ROOT
+from support import GIB, OUT_OF_MEMORY, ROOT
 from support.groups import background, get
 from support.machine import USERS, Machine
+from support.program import OUT
 
 POLICY = ROOT / "examples/deploy/desktop.toml"
 
@@ -44,6 +45,34 @@ def test_each_user_has_one_budget_whatever_they_set(bench, machine):
     assert bench.judge.figure("peak") == 10 * GIB
     own.finish()
     assert plain.gets(2048)
+
+
+def test_no_variable_of_ours_lifts_the_budget(bench, machine):
+    sources = (
+        it
+        for folder in ("src", "crates/core/src", "crates/cli/src")
+        for it in (ROOT / folder).rglob("*.rs")
+    )
+    names = {name for it in sources for name in re.findall(r'"(VRAMCAP_\w+)"', it.read_text())}
+    names = {it for it in names if "_SIM_" not in it}
+    assert "VRAMCAP_CARD_READER" in names
+    for name in sorted(names):
+        answer = machine.shell(f"echo 4098 | {name}=1 ask", "bob").stdout
+        # A value that makes no sense keeps CUDA from starting.
+        assert answer in ("0 4096\n", ""), name
+    assert bench.judge.figure("peak") == 0
+
+
+def test_managed_memory_cannot_be_ignored_under_a_budget(bench):
+    machine = Machine(bench)
+    machine.write_policy('[user.root]\nlimit = "4GiB"')
+    program = bench.start(
+        *machine.enter, env=bench.environment(preload=True, managed="ignore")
+    ).use()
+    assert program.code("cuMemAllocManaged", OUT, 4 * GIB + 1, 1) == OUT_OF_MEMORY
+    program.ok("cuMemAllocManaged", OUT, 4 * GIB, 1)
+    assert "managed memory is charged" in program.stderr()
+    assert program.info()[0] == 0 and bench.judge.figure("peak") == 4 * GIB
 
 
 def test_fit_gates_and_doctor_work_under_it(machine):

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Budget, FromRun, Key, Limits, Settings, UNLIMITED};
+use super::{Budget, FromRun, Key, Limits, Managed, Settings, UNLIMITED, UserBudget};
 use crate::units::{Human, Identity, MIB, Selector};
 
 /// No context is this small.
@@ -116,4 +116,11 @@ pub fn on_notice(posted: std::io::Result<()>) -> Vec<String> {
 fn is_empty_file(path: &Path) -> bool {
     path.metadata()
         .is_ok_and(|it| it.is_file() && it.len() == 0)
+}
+
+pub fn on_managed(settings: &Settings, policy: &UserBudget) -> Vec<String> {
+    let warning = "managed memory is charged though managed = \"ignore\" is set, since the machine's \
+                   policy gives this user a budget";
+    let is_overruled = settings.managed == Managed::Ignore && policy.is_set();
+    Vec::from_iter(is_overruled.then(|| warning.into()))
 }
