@@ -87,9 +87,14 @@ def test_ranks_that_all_load_on_one_card_are_told_so(bench, reported):
 @pytest.mark.parametrize("reported", [[], ["--report", "report.json"]])
 def test_a_refusal_that_it_worked_on_after_is_not_why_it_failed(bench, reported):
     # The work stays far below the peak, which is all that a run with no report records.
-    work = ["hold=3000", "probe=2000", "free", *["hold=100", "free"] * 3]
+    work = ["hold=3000", "probe=2000", "free", *["hold=100", "free", "sleep=550"] * 3]
     printed = bench.vramcap("run", "--limit", "4GiB", *reported, "--", *job(*work, "exit=1")).stderr
     assert "survived 1 refusal" in printed and "Out of memory" not in printed
+
+
+def test_a_job_that_cleans_up_and_fails_is_not_said_to_have_survived(bench):
+    ran, _ = run_reported(bench, on_a_steady_clock(job("hold_or_clean_up=2000")), "--limit", "1GiB")
+    assert verdict(bench)["cause"] == "unclear" and suggestions(ran.stderr)[0][0] == "--limit"
 
 
 def test_a_process_that_died_is_not_hidden_by_one_that_survived_later(bench):

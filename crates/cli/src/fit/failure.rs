@@ -2,7 +2,7 @@
 
 use vramcap_core::units::Human;
 use vramcap_report::verdict::text::{asked, ending, member};
-use vramcap_report::verdict::{fatal_need, final_refusals, overflow};
+use vramcap_report::verdict::{final_refusals, overflow, ran_out};
 use vramcap_report::{Device, Exit, RefusalGroup, Report};
 
 use crate::process::trial::Course;
@@ -85,8 +85,7 @@ impl Sign {
             let mut earlier = passed.into_iter().flat_map(unrecovered);
             earlier.any(|it| (it.size, &it.caller) == (refusal.size, &refusal.caller))
         };
-        if !matches!(failure, Failure::Exit(_) | Failure::TimedOut) || fatal_need(report).is_some()
-        {
+        if !matches!(failure, Failure::Exit(_) | Failure::TimedOut) || ran_out(report) {
             Some(Self::RanOut)
         } else if !unrecovered(report).all(is_routine) {
             Some(Self::FailedAfterARefusal)

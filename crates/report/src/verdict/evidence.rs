@@ -4,7 +4,7 @@ use vramcap_core::units::MIB;
 
 use super::asker::Asker;
 use super::shortage::Shortage;
-use crate::{Afterwards, Exit, RefusalGroup};
+use crate::{Afterwards, Exit, Moment, RefusalGroup, Trace};
 
 /// Taking this much more after a refusal shows that the program got past it.
 const PROGRESS: u64 = 64 * MIB;
@@ -15,16 +15,18 @@ const LONGEST_DEATH_MS: u64 = 30_000;
 /// What a program does this long after a refusal is no longer cleaning up.
 const LONGEST_CLEANING_MS: u64 = 1000;
 const MOST_WAITS_IN_CLEANING: u64 = 16;
+/// A report counts this many grants and waits after a refusal, and times only those.
+const MOST_COUNTED: u64 = 64;
 /// Refusals that go on for this long, with no work between them, are a server's failing requests.
 const SHORTEST_OUTAGE_MS: u64 = 2000;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Evidence {
-    /// The program got past it.
-    Harmless,
     /// It ended the job, or failed some of its work.
     Harmful,
     Unclear,
+    /// The program got past it.
+    Harmless,
 }
 
 impl Evidence {
@@ -42,9 +44,13 @@ impl Evidence {
         let is_alone = it.report.processes <= 1;
         let is_long_ago = it.since_ms() > LONGEST_DEATH_MS;
         let has_failed = matches!(it.report.exit, Some(Exit::Code(1..)));
+        // A server that keeps failing large requests still grants small ones.
+        let has_worked = !was_raised && worked_on(it) && (has_failed || !kept_failing);
         match it.report.exit {
-            // A server that keeps failing large requests still grants small ones.
-            _ if !was_raised && worked_on(it) && (has_failed || !kept_failing) => Self::Harmless,
+            None | Some(Exit::Code(0)) if has_worked => Self::Harmless,
+            _ if has_worked && survived(it, LONGEST_CLEANING_MS) => Self::Harmless,
+            // A handler that logs or saves before it exits can do any amount of work.
+            _ if has_worked => Self::Unclear,
             // A server outlives the requests that it fails, so there the ending proves nothing.
             _ if is_outage => Self::Harmful,
             Some(Exit::Code(0)) => Self::Harmless,
@@ -73,6 +79,23 @@ pub fn worked_on(it: &Shortage) -> bool {
     };
     it.refusal.afterwards.is_some_and(is_work)
         || it.failure.is_some_and(|(trace, _)| trace.later_blocks > 1)
+}
+
+/// Whether its work was an autotuner's, or was more than cleaning up for `cleaning_ms`.
+fn survived(it: &Shortage, cleaning_ms: u64) -> bool {
+    let lasted = |from: u64, until: u64| until.saturating_sub(from) >= cleaning_ms;
+    let by_the_ledger = |later: Afterwards| {
+        // Once the count has stopped, the end of the run has to stand in for that of the work.
+        let is_untimed = later.grants.saturating_add(later.synchronisations) >= MOST_COUNTED;
+        lasted(it.refusal.last_ms, later.until_ms)
+            || (is_untimed && it.since_ms() > LONGEST_DEATH_MS)
+    };
+    let by_the_trace = |(trace, failure): (&Trace, &Moment)| {
+        trace.later_blocks > 1 && lasted(failure.at_unix_ms, trace.latest.at_unix_ms)
+    };
+    is_a_habit(it)
+        || it.refusal.afterwards.is_some_and(by_the_ledger)
+        || it.failure.is_some_and(by_the_trace)
 }
 
 fn is_repeated(refusal: &RefusalGroup) -> bool {

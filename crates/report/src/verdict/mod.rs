@@ -172,12 +172,19 @@ pub fn final_refusals(report: &Report) -> impl Iterator<Item = &RefusalGroup> {
     each_last(report).filter(is_last).map(|it| it.refusal)
 }
 
-/// The latest refusal that may have done harm.
+/// Whether a refusal has done harm, as far as that can be told.
+pub fn ran_out(report: &Report) -> bool {
+    standing_shortage(report).is_some_and(|(_, evidence)| evidence == Evidence::Harmful)
+}
+
+/// The latest refusal that has done harm, or else the latest that may have.
 fn standing_shortage(report: &Report) -> Option<(Shortage<'_>, Evidence)> {
-    each_last(report).find_map(|shortage| {
+    let weighed = each_last(report).map(|shortage| {
         let evidence = Evidence::of(&shortage);
-        (evidence != Evidence::Harmless).then_some((shortage, evidence))
-    })
+        (shortage, evidence)
+    });
+    let gravest = weighed.min_by_key(|(_, evidence)| *evidence);
+    gravest.filter(|(_, evidence)| *evidence != Evidence::Harmless)
 }
 
 /// Each process's last refusal that was not made good, the latest first. A process that is refused

@@ -232,20 +232,32 @@ fn an_overflow_into_what_the_desktop_held_is_only_a_possibility() {
 #[test]
 fn routine_and_unclear() {
     let mut report = under_a_limit(1000, 9000);
-    let after = |grants| {
+    let after = |grants, until_ms| {
         Some(Afterwards {
             grants,
             synchronisations: 0,
-            until_ms: 59_950,
+            until_ms,
         })
     };
-    refusal(&mut report).afterwards = after(2);
+    report.duration_ms = 62_000;
+    refusal(&mut report).afterwards = after(2, 61_000);
     expect(&report, Cause::Routine);
-    refusal(&mut report).afterwards = after(1);
-    assert_eq!(
-        advice(&expect(&report, Cause::Unclear))[0],
-        Advice::AppliesIfItRanOut
-    );
+    for grants in [1, 2, 64] {
+        refusal(&mut report).afterwards = after(grants, 59_950);
+        assert_eq!(
+            advice(&expect(&report, Cause::Unclear))[0],
+            Advice::AppliesIfItRanOut
+        );
+    }
+    // The count stops there, so the work may have gone on for as long as the run.
+    report.duration_ms = 600_000;
+    expect(&report, Cause::Routine);
+    refusal(&mut report).afterwards = after(2, 59_950);
+    expect(&report, Cause::Unclear);
+    report.exit = Some(Exit::Signal(libc::SIGABRT));
+    expect(&report, Cause::Unclear);
+    report.exit = Some(Exit::Code(0));
+    expect(&report, Cause::Routine);
 }
 
 #[test]
