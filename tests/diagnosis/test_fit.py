@@ -151,6 +151,29 @@ def test_a_worker_that_dies_fails_the_try_whatever_its_launcher_says(bench, laun
     assert vary(bench, [*launch, *job("hold={n}0")], *flags)[1]["largest"] == 81
 
 
+HIDES_ITS_WORKER = "sh", "-c", '"$@"; exit 0', "sh"
+
+
+def test_a_worker_that_cleans_up_as_it_dies_fails_the_try(bench):
+    assert fit(bench, [*HIDES_ITS_WORKER, *job("hold_or_clean_up=500")])[1] == 500
+    command = [*HIDES_ITS_WORKER, *job("hold_or_clean_up={n}00")]
+    ran, found = vary(bench, command, "--limit", "1GiB", "--vary", "n=1..99")
+    assert found["largest"] == 8 and "has a worker that is refused memory with n=9" in ran.stderr
+    assert vary(bench, command, "--limit", "1GiB", "--vary", "n=9..99")[1]["largest"] is None
+
+
+def test_a_workers_last_probe_is_routine_once_the_user_vouches_for_it(bench):
+    command = [*HIDES_ITS_WORKER, *job("hold=500", "probe=99999")]
+    ran = bench.vramcap("fit", "--", *command)
+    assert (ran.returncode, ran.stdout) == (1, "") and "add --trust-first-try" in ran.stderr
+    assert fit(bench, command, "--trust-first-try")[1] == 500
+
+
+def test_a_worker_that_tunes_itself_needs_nobody_to_vouch_for_it(bench):
+    tunes = ["probe=99999", "hold=50", "hold=50"] * 5
+    assert fit(bench, [*HIDES_ITS_WORKER, *job(*tunes)], "--precision", "2MiB")[1] == 500
+
+
 def test_what_overflows_on_wsl_does_not_fit(bench):
     ran, found = vary(bench, job("hold={n}000"), "--vary", "n=1..100", card="rtx5070-wsl")
     assert (found["largest"], found["fails_with"]) == (10, 11)

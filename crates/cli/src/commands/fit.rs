@@ -44,6 +44,9 @@ pub struct Fit {
     /// [default: a minute more than ten times the first try]
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
+    /// Take it that the first try's workers survive their refusals, which are then routine
+    #[arg(long)]
+    trust_first_try: bool,
     /// Pass the command's output on to stderr
     #[arg(long)]
     show_output: bool,
@@ -92,6 +95,8 @@ impl Fit {
             },
             command: &self.command,
             shows_output: self.show_output,
+            trusts_first_try: self.trust_first_try,
+            routine: Default::default(),
             done: Vec::new(),
             notes_said: Vec::new(),
         };

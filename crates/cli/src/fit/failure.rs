@@ -1,8 +1,10 @@
 //! What became of a try's whole job. The command's exit status is only a part of that.
 
+use std::collections::BTreeSet;
+
 use vramcap_core::units::Human;
 use vramcap_report::verdict::text::{asked, ending, member};
-use vramcap_report::verdict::{final_refusals, overflow, ran_out};
+use vramcap_report::verdict::{doubtful_refusals, overflow, ran_out};
 use vramcap_report::{Device, Exit, RefusalGroup, Report};
 
 use crate::process::trial::Course;
@@ -12,20 +14,43 @@ pub enum Failure {
     TimedOut,
     /// Of the command, or of a descendant that outlived it.
     Exit(Exit),
-    /// A process whose exit status only its launcher saw was refused, and did no more.
-    WorkerStopped(Box<RefusalGroup>),
+    /// The process with this PID ended with an uncaught out-of-memory error.
+    WorkerDied(u32),
+    /// A process whose exit status only its launcher saw was refused, and may have died of that.
+    WorkerRefused(Box<RefusalGroup>),
     /// A context or a module is charged afterwards, and so can pass a limit unrefused.
     PastTheLimit(u64),
     /// WSL's driver granted this much more than the card had room for.
     Overflowed(u64),
 }
 
+/// The sizes and callers of the refusals that the job is known to succeed with.
+#[derive(Default)]
+pub struct Routine(BTreeSet<(u64, String)>);
+
+impl Routine {
+    /// Takes in those of a try that succeeded.
+    pub fn learn(&mut self, report: &Report) {
+        let kinds = unrecovered(report).map(|it| (it.size, it.caller.clone()));
+        self.0.extend(kinds);
+    }
+
+    fn has(&self, refusal: &RefusalGroup) -> bool {
+        self.0.contains(&(refusal.size, refusal.caller.clone()))
+    }
+}
+
 impl Failure {
-    pub fn of(report: &Report, exit: Exit, course: &Course) -> Option<Self> {
+    pub fn of(report: &Report, exit: Exit, course: &Course, routine: &Routine) -> Option<Self> {
         let failed = Some(exit).filter(|it| *it != Exit::Code(0));
-        let stopped = || {
-            let worker = final_refusals(report).find(|it| it.pid != course.pid)?;
-            Some(Self::WorkerStopped(Box::new(worker.clone())))
+        let died = report
+            .died_out_of_memory
+            .iter()
+            .find(|it| **it != course.pid);
+        let refused = || {
+            let mut doubtful = doubtful_refusals(report);
+            let worker = doubtful.find(|it| it.pid != course.pid && !routine.has(it))?;
+            Some(Self::WorkerRefused(Box::new(worker.clone())))
         };
         let most =
             |figure: fn(&Device) -> u64| Some(super::most(report, figure)).filter(|it| *it > 0);
@@ -38,7 +63,8 @@ impl Failure {
         failed
             .or(course.crash)
             .map(Self::Exit)
-            .or_else(stopped)
+            .or(died.copied().map(Self::WorkerDied))
+            .or_else(refused)
             .or_else(|| most(past).map(Self::PastTheLimit))
             .or_else(|| most(overflowed).map(Self::Overflowed))
     }
@@ -50,8 +76,9 @@ impl Failure {
                 format!("a process that outlived the command {}", ending(*crash))
             }
             Self::Exit(_) | Self::TimedOut => return None,
-            Self::WorkerStopped(refusal) => format!(
-                "{} was refused {}, and ended with no more work",
+            Self::WorkerDied(pid) => format!("pid {pid} ended with an uncaught OutOfMemoryError"),
+            Self::WorkerRefused(refusal) => format!(
+                "{} was refused {} and may have died of that; only its launcher saw how it ended",
                 member(refusal),
                 asked(refusal)
             ),
@@ -74,20 +101,18 @@ pub enum Sign {
     RanOut,
     /// It went on for a while after a refusal, as a program that cleans up does.
     FailedAfterARefusal,
+    WorkerRefused,
     /// Some programs look at what is free, and give up without asking.
     FailedAfterALook,
 }
 
 impl Sign {
-    /// `passed` is a try that succeeded: its refusals are routine, and explain nothing.
-    pub fn of(failure: &Failure, report: &Report, passed: Option<&Report>) -> Option<Self> {
-        let is_routine = |refusal: &RefusalGroup| {
-            let mut earlier = passed.into_iter().flat_map(unrecovered);
-            earlier.any(|it| (it.size, &it.caller) == (refusal.size, &refusal.caller))
-        };
-        if !matches!(failure, Failure::Exit(_) | Failure::TimedOut) || ran_out(report) {
+    pub fn of(failure: &Failure, report: &Report, routine: &Routine) -> Option<Self> {
+        if matches!(failure, Failure::WorkerRefused(_)) {
+            Some(Self::WorkerRefused)
+        } else if !matches!(failure, Failure::Exit(_) | Failure::TimedOut) || ran_out(report) {
             Some(Self::RanOut)
-        } else if !unrecovered(report).all(is_routine) {
+        } else if !unrecovered(report).all(|it| routine.has(it)) {
             Some(Self::FailedAfterARefusal)
         } else {
             let has_looked = report.devices.iter().any(|it| it.last_free.is_some());
@@ -100,6 +125,7 @@ impl Sign {
         match self {
             Self::RanOut => "runs out of memory",
             Self::FailedAfterARefusal => "is refused memory and later fails",
+            Self::WorkerRefused => "has a worker that is refused memory",
             Self::FailedAfterALook => "asks what is free and then fails, unrefused,",
         }
     }

@@ -72,7 +72,7 @@ pub fn smallest_limit(
             search.passed(limit, peak(&tried.report));
             best = Some((limit, tried.report));
         } else if matches!(tried.failure, Some(Failure::TimedOut))
-            || tried.sign(Some(&first.report)).is_some()
+            || tried.sign(&tries.routine).is_some()
         {
             search.failed(
                 limit,
@@ -191,7 +191,7 @@ impl<'a> Climb<'a> {
                 *sign != Sign::FailedAfterALook
                     || (best.is_some() && (is_expected || may_have_given_up(&tried.report)))
             };
-            let seen = tried.sign(best.map(|(_, it)| &it.report));
+            let seen = tried.sign(&tries.routine);
             let sign = seen.filter(is_believed);
             if sign.is_some() {
                 let need = fatal_need(&tried.report).map(|(device, need)| self.share(device, need));

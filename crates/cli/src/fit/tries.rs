@@ -9,7 +9,7 @@ use vramcap_core::settings::{Key, Origin, Settings};
 use vramcap_core::units::{Human, Size};
 use vramcap_report::{Exit, Report};
 
-use super::failure::{Failure, Sign};
+use super::failure::{Failure, Routine, Sign};
 use super::{Vary, most, peak};
 use crate::job::{Hook, Job, Simulate};
 use crate::process::trial::{self, Capture, Outcome};
@@ -71,11 +71,11 @@ impl Try {
         Some(peak.min(live.saturating_add(live / 40)))
     }
 
-    /// What ties its failure to memory, beside the report of a try that `passed`.
-    pub fn sign(&self, passed: Option<&Report>) -> Option<Sign> {
+    /// What ties its failure to memory, beside the refusals that are `routine`.
+    pub fn sign(&self, routine: &Routine) -> Option<Sign> {
         match most(&self.report, |it| it.refusals) == 0 && self.says_out_of_memory() {
             true => Some(Sign::RanOut),
-            false => Sign::of(self.failure.as_ref()?, &self.report, passed),
+            false => Sign::of(self.failure.as_ref()?, &self.report, routine),
         }
     }
 
@@ -100,6 +100,9 @@ pub struct Tries<'a> {
     pub hook: Hook,
     pub command: &'a [OsString],
     pub shows_output: bool,
+    /// The user vouches for the workers of the first try.
+    pub trusts_first_try: bool,
+    pub routine: Routine,
     pub done: Vec<Summary>,
     /// The hook's notes that have been passed on from a try's hidden output.
     pub notes_said: Vec<String>,
@@ -182,9 +185,12 @@ impl Tries<'_> {
             Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
         };
         let report = job.report(&words, Some(exit))?;
+        if self.trusts_first_try && self.done.is_empty() && exit == Exit::Code(0) {
+            self.routine.learn(&report);
+        }
         let failure = match outcome {
             Outcome::TimedOut => Some(Failure::TimedOut),
-            _ => Failure::of(&report, exit, &course),
+            _ => Failure::of(&report, exit, &course, &self.routine),
         };
         let (passed, peak, took) = (failure.is_none(), peak(&report), course.took);
         let duration_ms = took.as_millis() as u64;
@@ -201,6 +207,13 @@ impl Tries<'_> {
         ));
         if let Some(remark) = failure.as_ref().and_then(|it| it.remark(exit)) {
             say(format_args!("  that counts as a failure: {remark}"));
+        }
+        match failure {
+            None => self.routine.learn(&report),
+            Some(Failure::WorkerRefused(_)) if self.done.is_empty() => {
+                say("  if you know that it survives that refusal, add --trust-first-try");
+            }
+            Some(_) => {}
         }
         self.done.push(Summary {
             limit,

@@ -81,6 +81,11 @@ pub fn worked_on(it: &Shortage) -> bool {
         || it.failure.is_some_and(|(trace, _)| trace.later_blocks > 1)
 }
 
+/// For a process whose exit status nobody has seen. Saving a checkpoint can take many seconds.
+pub fn surely_survived(it: &Shortage) -> bool {
+    worked_on(it) && survived(it, LONGEST_DEATH_MS)
+}
+
 /// Whether its work was an autotuner's, or was more than cleaning up for `cleaning_ms`.
 fn survived(it: &Shortage, cleaning_ms: u64) -> bool {
     let lasted = |from: u64, until: u64| until.saturating_sub(from) >= cleaning_ms;

@@ -172,6 +172,12 @@ pub fn final_refusals(report: &Report) -> impl Iterator<Item = &RefusalGroup> {
     each_last(report).filter(is_last).map(|it| it.refusal)
 }
 
+/// The refusals of which a process may have died, for all that it did afterwards.
+pub fn doubtful_refusals(report: &Report) -> impl Iterator<Item = &RefusalGroup> {
+    let doubtful = each_last(report).filter(|it| !evidence::surely_survived(it));
+    doubtful.map(|it| it.refusal)
+}
+
 /// Whether a refusal has done harm, as far as that can be told.
 pub fn ran_out(report: &Report) -> bool {
     standing_shortage(report).is_some_and(|(_, evidence)| evidence == Evidence::Harmful)
