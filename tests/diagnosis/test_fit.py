@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import MIB, VRAMCAP, wait_until
 from support.clients import PYTORCH
+from support.compile import compile_library
 from support.jobs import REPLAY, job
 
 
@@ -72,6 +73,20 @@ def test_a_signal_ends_the_search_and_the_try(bench):
         assert fitting.wait() == -signal.SIGTERM
         assert "cut short; it has succeeded with a peak of 500 MiB" in fitting.stderr.read()
     assert not any(Path("/proc", pid).exists() for pid in hung(bench))
+
+
+@pytest.mark.parametrize("moment", ["between", "reaping"])
+def test_a_signal_while_no_command_runs_gives_the_bounds_too(bench, moment):
+    preload = compile_library("libsignal_at.so", Path(__file__).with_name("signal_at.c"))
+    variables = {"LD_PRELOAD": str(preload), "SIGNAL_AT": moment, "TMPDIR": str(bench.folder)}
+    ran = bench.vramcap("fit", "--", *job("hold=500"), env=bench.environment() | variables)
+    assert (ran.returncode, ran.stdout) == (-signal.SIGTERM, ""), ran.stderr
+    assert "cut short; it has succeeded with a peak of 500 MiB" in ran.stderr
+
+
+def test_a_try_does_not_inherit_the_signals_that_the_search_holds(bench):
+    ran = bench.vramcap("fit", "--show-output", "--", "grep", "SigBlk", "/proc/self/status")
+    assert bench.execute("grep", "SigBlk", "/proc/self/status").stdout in ran.stderr
 
 
 @pytest.mark.parametrize(

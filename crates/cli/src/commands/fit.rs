@@ -17,8 +17,9 @@ use crate::flags::SettingFlags;
 use crate::flags::durations::parse_timeout;
 use crate::job::{Hook, Simulate};
 use crate::preload::preloadable;
+use crate::process::HeldSignals;
 use crate::reporting::traces::Tracing;
-use crate::stderr::say;
+use crate::stderr::{self, say};
 use vramcap_report::verdict::text::{largest_lines, parts};
 
 /// Find the smallest limit or the largest batch that works, by running a command several times
@@ -85,7 +86,10 @@ impl Fit {
     pub fn execute(self) -> Result<ExitCode> {
         let settings = self.settings.load()?;
         self.check(&settings)?;
+        stderr::never_block();
+        let signals = HeldSignals::hold_those_that_end();
         let mut tries = Tries {
+            signals: &signals,
             settings: &settings,
             simulate: &self.simulate,
             hook: Hook {
@@ -104,17 +108,20 @@ impl Fit {
             Some(vary) => largest_value(&mut tries, vary, self.timeout),
             None => smallest_limit(&mut tries, self.precision, self.timeout),
         };
+        let searched = tries.stop_if_told().and(searched);
+        if let (Err(Stop::Signal(_)), Some(bounds)) = (&searched, tries.bounds(self.vary.as_ref()))
+        {
+            say(format_args!("the search was cut short; {bounds}"));
+        }
+        let tries = tries.done;
+        stderr::flush();
+        signals.release();
         let (answer, mut report) = match searched {
             Ok(found) => found,
             Err(Stop::CannotStart(error)) => {
                 return Ok(exit::could_not_start(&self.command[0], &error).into());
             }
-            Err(Stop::Signal(signal)) => {
-                if let Some(bounds) = tries.bounds(self.vary.as_ref()) {
-                    say(format_args!("the search was cut short; {bounds}"));
-                }
-                return Ok(exit::end_as(Exit::Signal(signal)));
-            }
+            Err(Stop::Signal(signal)) => return Ok(exit::end_as(Exit::Signal(signal))),
             Err(Stop::Error(error)) => return Err(error),
         };
         if let Some(report) = &mut report {
@@ -133,7 +140,7 @@ impl Fit {
         self.print(&Findings {
             forecast: simulated.and_then(|report| Forecast::give(&answer, report)),
             answer,
-            tries: tries.done,
+            tries,
         })?;
         Ok(report.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS))
     }
@@ -161,6 +168,7 @@ impl Fit {
     }
 
     fn print(&self, found: &Findings) -> Result<()> {
+        stderr::flush();
         let text = match found.answer {
             _ if self.json => Some(serde_json::to_string_pretty(found)?),
             Answer::Limit { limit, .. } => limit.map(|bytes| Size::Bytes(bytes).to_string()),

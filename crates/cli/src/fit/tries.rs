@@ -12,6 +12,7 @@ use vramcap_report::{Exit, Report};
 use super::failure::{Failure, Routine, Sign};
 use super::{Vary, most, peak};
 use crate::job::{Hook, Job, Simulate};
+use crate::process::HeldSignals;
 use crate::process::trial::{self, Capture, Outcome};
 use crate::reporting::inbox::Inbox;
 use crate::stderr::say;
@@ -99,6 +100,8 @@ pub struct Tries<'a> {
     pub simulate: &'a Simulate,
     pub hook: Hook,
     pub command: &'a [OsString],
+    /// Those that ask to end, for the whole search. Nothing in it waits for the driver.
+    pub signals: &'a HeldSignals,
     pub shows_output: bool,
     /// The user vouches for the workers of the first try.
     pub trusts_first_try: bool,
@@ -146,6 +149,11 @@ impl Tries<'_> {
         ))
     }
 
+    pub fn stop_if_told(&self) -> Result<(), Stop> {
+        let signal = self.signals.next_number(Duration::ZERO);
+        signal.map_or(Ok(()), |it| Err(Stop::Signal(it)))
+    }
+
     pub fn run(&mut self, change: Change, timeout: Option<Duration>) -> Result<Try, Stop> {
         let (mut settings, mut words) = (self.settings.clone(), self.command.to_vec());
         // A reserve above the limit that is being tried would be refused.
@@ -176,9 +184,12 @@ impl Tries<'_> {
         } else {
             command.stdout(output.sink()?).stderr(output.sink()?);
         }
+        self.stop_if_told()?;
         say(format_args!("try {}, {title} ...", self.done.len() + 1));
         job.hand_over_on_request();
         let (outcome, course) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
+        // One to the whole process group may be what has ended the command.
+        self.stop_if_told()?;
         let (exit, result) = match outcome {
             Outcome::Ended(exit) => (exit, ending(exit)),
             Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),

@@ -5,9 +5,9 @@ use std::mem::zeroed;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use libc::{c_int, pid_t, siginfo_t, sigset_t};
@@ -161,7 +161,9 @@ pub fn spawn_thread(work: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// How signals were set up when we started.
+/// How signals were set up when we started, which is how the first hold found them.
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+
 #[derive(Clone, Copy)]
 struct Inherited {
     mask: sigset_t,
@@ -181,7 +183,7 @@ impl Inherited {
 /// Signals wait for us to take them, for as long as this lives.
 pub struct HeldSignals {
     held: sigset_t,
-    /// Those that are thrown away at the end: all, but for any that an enclosing hold keeps.
+    /// Those that are thrown away at the end.
     discarded: sigset_t,
     /// As it was before this hold, and before any.
     before: Inherited,
@@ -202,12 +204,15 @@ impl HeldSignals {
             held,
             discarded: held,
             before,
-            inherited: before,
+            inherited: *INHERITED.get_or_init(|| before),
         }
     }
 
+    /// One that asks to end is still pending when the result is dropped.
     pub(super) fn hold_all_but(signals: &[c_int]) -> Self {
-        Self::hold(all_but(signals))
+        let mut wide = Self::hold(all_but(signals));
+        wide.discarded = all_but(&[signals, &ENDING].concat());
+        wide
     }
 
     /// Only those that ask a job to end. Any other still does what it would by default.
@@ -215,11 +220,14 @@ impl HeldSignals {
         Self::hold(set_of(ENDING.into_iter().filter(|it| asks_to_end(*it))))
     }
 
-    /// Holds all the others too. One that asks to end is still pending when the result is dropped.
+    /// Holds all the others too.
     pub(super) fn widened(&self) -> Self {
-        let mut wide = Self::hold_all_but(&[]);
-        (wide.discarded, wide.inherited) = (all_but(&ENDING), self.inherited);
-        wide
+        Self::hold_all_but(&[])
+    }
+
+    /// Ends the hold, and lets a signal that is pending do what it does by default.
+    pub fn release(mut self) {
+        self.discarded = set_of([]);
     }
 
     pub(super) fn is_told_to_end(&self) -> bool {

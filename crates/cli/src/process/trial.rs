@@ -38,7 +38,7 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outco
     let mut supervisor = Supervisor::experiment_with(command)?;
     let pid = supervisor.command() as u32;
     let (mut took, mut woke) = (Duration::ZERO, Instant::now());
-    let outcome = loop {
+    let mut outcome = loop {
         supervisor.reap();
         if let Some(exit) = supervisor.exit().filter(|_| !supervisor.has_orphans()) {
             let crash = supervisor.crash();
@@ -60,7 +60,10 @@ pub fn run(mut command: Command, timeout: Option<Duration>) -> io::Result<(Outco
         && since.elapsed() < LONGEST_KILL
     {
         supervisor.send(left, libc::SIGKILL);
-        supervisor.next_signal(LONGEST_NAP);
+        let signal = supervisor.next_signal(LONGEST_NAP);
+        if let Some(signal) = signal.filter(|it| it.asks_to_end()) {
+            outcome = Outcome::Interrupted(signal.number());
+        }
         supervisor.reap();
     }
     let crash = None;
