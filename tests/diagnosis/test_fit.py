@@ -253,7 +253,8 @@ kept = tensor(int(sys.argv[1]) * 100)
     assert "at the peak, app.py:2 (called from app.py:4) held 3.71 GiB" in ran.stderr
 
 
-def test_a_frameworks_own_limit_counts_as_memory(bench):
+@pytest.mark.parametrize("shown", [[], ["--show-output"]])
+def test_a_frameworks_own_limit_counts_as_memory(bench, shown):
     script = '[ {n} -le 5 ] && exec "$@"; echo "OutOfMemoryError: CUDA out of memory."; exit 1'
-    _, found = vary(bench, ["sh", "-c", script, "sh", *job("hold=10")], "--vary", "n=1..8")
+    _, found = vary(bench, ["sh", "-c", script, "sh", *job("hold=10")], "--vary", "n=1..8", *shown)
     assert found["largest"] == 5

@@ -63,6 +63,7 @@ pub struct Try {
     /// How much of the peak it could have done without, where its framework has said.
     pub cache: Option<u64>,
     output: Capture,
+    was_shown: bool,
 }
 
 impl Try {
@@ -87,6 +88,9 @@ impl Try {
     }
 
     pub fn say_output(&self) -> io::Result<()> {
+        if self.was_shown {
+            return Ok(());
+        }
         let lines = self.output.tail(LINES_OF_A_FAILURE)?;
         lines
             .iter()
@@ -179,22 +183,28 @@ impl Tries<'_> {
         };
         let job = Job::prepare(settings, self.simulate, &words)?.with_hook(self.hook)?;
         let (mut command, output) = (job.command(&words), Capture::new()?);
-        if self.shows_output {
-            command.stdout(io::stderr());
+        let echo = if self.shows_output {
+            let (sink, echo) = output.echoing_sink()?;
+            command.stdout(sink.try_clone()?).stderr(sink);
+            Some(echo)
         } else {
             command.stdout(output.sink()?).stderr(output.sink()?);
-        }
+            None
+        };
         self.stop_if_told()?;
         say(format_args!("try {}, {title} ...", self.done.len() + 1));
         job.hand_over_on_request();
         let (outcome, course) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
-        // One to the whole process group may be what has ended the command.
-        self.stop_if_told()?;
         let (exit, result) = match outcome {
             Outcome::Ended(exit) => (exit, ending(exit)),
             Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
             Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
         };
+        if let Some(echo) = echo {
+            echo.finish(self.signals);
+        }
+        // One to the whole process group may be what has ended the command.
+        self.stop_if_told()?;
         let report = job.report(&words, Some(exit))?;
         if self.trusts_first_try && self.done.is_empty() && exit == Exit::Code(0) {
             self.routine.learn(&report);
@@ -241,6 +251,7 @@ impl Tries<'_> {
             took,
             cache: job.inbox().and_then(Inbox::cache),
             output,
+            was_shown: self.shows_output,
         })
     }
 }

@@ -1,13 +1,16 @@
 //! Runs a command as an experiment: with a time limit, and leaving no process behind.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, PipeWriter, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use libc::c_int;
 use vramcap_report::Exit;
 
+use super::signals::{HeldSignals, spawn_thread};
 use super::supervisor::{LONGEST_KILL, Supervisor};
 
 /// The longest wait. One that took longer was spent stopped, and counts against a try only as this.
@@ -85,6 +88,29 @@ impl Capture {
         self.0.try_clone().map(Stdio::from)
     }
 
+    /// A sink whose bytes also go to our stderr, as they come.
+    pub fn echoing_sink(&self) -> io::Result<(PipeWriter, Echo)> {
+        let ((mut pipe, sink), mut file) = (io::pipe()?, self.0.try_clone()?);
+        let ((running, trial), (copying, copier)) = (mpsc::channel::<()>(), mpsc::channel::<()>());
+        spawn_thread(move || {
+            let (_copying, mut bytes) = (copying, [0; 8192]);
+            loop {
+                // A process that cannot be killed keeps the pipe open, so its end may never come.
+                let is_over = trial.try_recv() == Err(TryRecvError::Disconnected);
+                if is_readable(&pipe) {
+                    let Ok(count @ 1..) = pipe.read(&mut bytes) else {
+                        break;
+                    };
+                    let _ = file.write_all(&bytes[..count]);
+                    let _ = io::stderr().write_all(&bytes[..count]);
+                } else if is_over {
+                    break;
+                }
+            }
+        });
+        Ok((sink, Echo { running, copier }))
+    }
+
     /// The last `count` lines.
     pub fn tail(&self, count: usize) -> io::Result<Vec<String>> {
         let start = self.0.metadata()?.len().saturating_sub(KEPT_OUTPUT);
@@ -94,5 +120,32 @@ impl Capture {
         let text = String::from_utf8_lossy(&bytes);
         let skipped = text.lines().count().saturating_sub(count);
         Ok(text.lines().skip(skipped).map(str::to_owned).collect())
+    }
+}
+
+/// Waits a moment for that.
+fn is_readable(pipe: &impl AsRawFd) -> bool {
+    let mut wanted = libc::pollfd {
+        fd: pipe.as_raw_fd(),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    // SAFETY: the pointer is to one local pollfd.
+    unsafe { libc::poll(&mut wanted, 1, LONGEST_NAP.as_millis() as c_int) > 0 }
+}
+
+/// The thread that copies a trial's output. Each side tells the other of its end by hanging up.
+pub struct Echo {
+    running: Sender<()>,
+    copier: Receiver<()>,
+}
+
+impl Echo {
+    /// Once the trial has ended, waits for the rest of its output, or for one of `signals`.
+    pub fn finish(self, signals: &HeldSignals) {
+        drop(self.running);
+        while self.copier.recv_timeout(LONGEST_NAP) == Err(RecvTimeoutError::Timeout)
+            && !signals.is_told_to_end()
+        {}
     }
 }
