@@ -270,6 +270,21 @@ def test_run_gives_no_verdict_without_a_refusal_or_with_the_log_off(bench, comma
     assert ran.returncode == 1 and "vramcap:" not in ran.stderr
 
 
+def test_a_run_on_other_cards_is_compared_with_its_baseline_by_what_it_held(bench):
+    def gate(*steps):
+        run_reported(bench, job(*steps))
+        compare = "explain", "report.json", "--baseline", "before.json", "--fail-if-growth", "0"
+        return bench.vramcap(*compare)
+
+    bench.configure(sim_cards="12GiB,12GiB,12GiB")
+    run_reported(bench, job("hold=500", "device=1", "hold=100"))
+    (bench.folder / "report.json").rename(bench.folder / "before.json")
+    assert gate("device=1", "hold=500", "device=2", "hold=100").returncode == 0
+    grown = gate("device=1", "hold=500", "device=2", "hold=110")
+    assert grown.returncode == 3 and "the peak on GPU 2 grew by 10 MiB" in grown.stdout
+    assert gate("hold=100", "device=1", "hold=500").returncode == 3
+
+
 def write(bench, report):
     (bench.folder / "report.json").write_text(json.dumps(report))
 

@@ -55,11 +55,7 @@ impl Changes {
             changes
         };
         Self {
-            by_device: compare(|it| {
-                summed(it, |device| {
-                    vec![(format!("GPU {}", device.index), device.peak)]
-                })
-            }),
+            by_device: by_device(baseline, report),
             by_line: by_line(baseline, report),
             by_phase: compare(phase_peaks),
             by_library: compare(|it| summed(it, libraries)),
@@ -135,6 +131,33 @@ impl Changes {
             false => "Since the baseline",
         }
     }
+}
+
+/// A job that has landed on other cards, as under `--gpus`, is compared fullest with fullest.
+fn by_device(baseline: &Report, report: &Report) -> Vec<Change> {
+    let used = |it: &Report| {
+        let used = it.devices.iter().filter(|it| it.peak > 0);
+        let mut cards: Vec<(u32, u64)> = used.map(|it| (it.index, it.peak)).collect();
+        cards.sort();
+        cards
+    };
+    let (mut before, mut after) = (used(baseline), used(report));
+    if !before.iter().map(|it| it.0).eq(after.iter().map(|it| it.0)) {
+        for cards in [&mut before, &mut after] {
+            cards.sort_by_key(|(_, peak)| std::cmp::Reverse(*peak));
+        }
+    }
+    let change = |rank: usize| {
+        let (before, after) = (before.get(rank), after.get(rank));
+        Some(Change {
+            name: format!("GPU {}", after.or(before)?.0),
+            before: before.map(|it| it.1),
+            after: after.map(|it| it.1),
+        })
+    };
+    let mut changes: Vec<Change> = (0..).map_while(change).filter(|it| it.size() > 0).collect();
+    changes.sort_by_key(|change| std::cmp::Reverse(change.size()));
+    changes
 }
 
 /// An edit moves the lines below it, so a line is known by its code before its number.
