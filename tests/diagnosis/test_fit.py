@@ -199,6 +199,13 @@ def test_a_context_alone_is_a_need(bench):
     assert fit(bench.configure(sim_context="500MiB"), job())[1] == 500
 
 
+def test_spill_cannot_take_the_context_and_is_part_of_the_forecast(bench):
+    _, found = vary(bench, job("hold=300"), "--spill", "1GiB", "--precision", "128MiB")
+    # The card's context takes 200 MiB.
+    assert 200 * MIB <= found["limit"] <= 328 * MIB
+    assert found["forecast"]["need"] >= 500 * MIB and found["forecast"]["spilled"] > 0
+
+
 def test_a_job_that_cleans_up_after_a_refusal_has_failed_for_memory(bench):
     assert fit(bench, job("hold_or_clean_up=500"))[1] == 500
     ran, found = vary(bench, job("hold_or_clean_up={n}00"), "--limit", "1GiB", "--vary", "n=1..99")

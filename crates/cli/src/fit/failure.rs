@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use vramcap_core::units::Human;
+use vramcap_core::units::{Human, Kind};
 use vramcap_report::verdict::text::{asked, ending, member};
 use vramcap_report::verdict::{doubtful_refusals, overflow, ran_out};
 use vramcap_report::{Device, Exit, RefusalGroup, Report};
@@ -56,8 +56,8 @@ impl Failure {
             |figure: fn(&Device) -> u64| Some(super::most(report, figure)).filter(|it| *it > 0);
         // Whoever asks for spill has asked for WSL's overflow too.
         let overflowed = |it: &Device| if it.spill > 0 { 0 } else { overflow(it) };
-        let past = |it: &Device| match it.capped && it.spilled_peak == 0 {
-            true => it.peak.saturating_sub(it.limit),
+        let past = |it: &Device| match it.capped {
+            true => must_be_on_the_card(it).saturating_sub(it.limit),
             false => 0,
         };
         failed
@@ -92,6 +92,16 @@ impl Failure {
                 format!("it held {} more than the card had room for", Human(*bytes))
             }
         })
+    }
+}
+
+/// A job that spills fills the card to any limit, and code that loads later always passes that. What
+/// the driver takes for itself can never spill.
+fn must_be_on_the_card(device: &Device) -> u64 {
+    let overhead = device.peak_makeup.by_kind.get(Kind::Overhead.name());
+    match device.spilled_peak {
+        0 => device.peak,
+        _ => overhead.copied().unwrap_or(0),
     }
 }
 

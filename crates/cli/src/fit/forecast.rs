@@ -21,6 +21,8 @@ pub struct Forecast {
     need: u64,
     /// The part of `need` that is contexts and loaded code.
     overhead: u64,
+    /// The part of `need` that the try had in host memory.
+    spilled: u64,
     margin: u64,
     margin_parts: Vec<MarginPart>,
     /// The named cards with room for the need and the margin, smallest first.
@@ -81,7 +83,7 @@ impl Forecast {
     pub fn give(answer: &Answer, report: &Report) -> Option<Self> {
         let fullest = report.devices.iter().max_by_key(|device| device.peak)?;
         let held = match answer {
-            Answer::Limit { limit, .. } => (*limit)?,
+            Answer::Limit { limit, .. } => (*limit)?.max(fullest.peak),
             Answer::Value { .. } => fullest.peak,
         };
         let forecast = Self::of(held, fullest, &report.notes);
@@ -121,7 +123,7 @@ impl Forecast {
         let charged = makeup.by_kind.get(Kind::Overhead.name()).copied();
         let is_noted = |library: &&str| notes.iter().any(|note| note.starts_with(library));
         let demand = Demand {
-            own: held.saturating_sub(charged.unwrap_or(0)),
+            own: held.saturating_sub(charged.unwrap_or(0)) + device.spilled_peak,
             contexts: makeup.by_process.len().max(1) as u64,
             replaced: REPLACED.into_iter().filter(is_noted).collect(),
         };
@@ -139,6 +141,7 @@ impl Forecast {
         Self {
             need: demand.own + overhead,
             overhead,
+            spilled: device.spilled_peak,
             margin: demand.margin(overhead),
             margin_parts: demand.margin_parts(overhead),
             fits: keys(fits),
@@ -152,6 +155,12 @@ impl Forecast {
             Human(self.need),
             Human(self.overhead)
         ));
+        if self.spilled > 0 {
+            say(format_args!(
+                "that is without --spill: it includes the {} that went to host memory",
+                Human(self.spilled)
+            ));
+        }
         say(format_args!(
             "plan for {}, with a margin of {}:",
             Human(self.need + self.margin),
