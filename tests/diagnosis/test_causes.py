@@ -104,6 +104,20 @@ def test_a_process_that_died_is_not_hidden_by_one_that_survived_later(bench):
     assert "Out of memory" in printed and "asked for 4.88 GiB" in printed
 
 
+@pytest.mark.parametrize("is_refused_too", [False, True])
+def test_a_run_in_a_shared_group_gets_no_verdict_of_another_runs(bench, is_refused_too):
+    run = VRAMCAP, "run", "--group", "team", "--limit", "4GiB", "--strict", "--"
+    first = subprocess.list2cmdline(job("hold=5000")) if is_refused_too else "true"
+    command = [*run, "sh", "-c", f"{first}; echo; read line; exit 1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=bench.environment(), text=True, **pipes) as waiter:
+        waiter.stdout.readline()
+        assert "asked for 5.86 GiB" in bench.execute(*run, *job("hold=6000")).stderr
+        printed = waiter.communicate("\n")[1]
+    assert "5.86 GiB" not in printed and ("asked for 4.88 GiB" in printed) == is_refused_too
+    assert ("no hook fired" in printed) != is_refused_too
+
+
 def test_a_steady_load_is_no_leak_but_growth_beside_a_model_is(bench):
     layers = ["hold=64", "sleep=50"] * 70
     ran, _ = run_reported(bench, on_a_steady_clock(job(*layers)), "--limit", "3GiB")

@@ -62,9 +62,7 @@ def enter(shell, command):
     while (line := shell.stdout.readline()) != f"{END}\n":
         assert line, f"the shell has ended after {command}: {lines}"
         lines.append(line)
-    # A killed job's last words come at any time after the prompt, and are not `kill`'s.
-    is_kill = command.startswith("kill ")
-    return "".join(it for it in lines if not (is_kill and it.startswith("vramcap: ")))
+    return "".join(lines)
 
 
 def follow(section, fence, shells):

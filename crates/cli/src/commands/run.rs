@@ -23,6 +23,7 @@ use crate::preload::preloadable;
 use crate::process;
 use crate::queue::{QueueFlags, QueuedJob};
 use crate::reporting::gates::Gates;
+use crate::reporting::own_tree::OwnTree;
 use crate::reporting::traces::{self, Tracing};
 use crate::run::{CannotStart, End, Life, Manner, Wait};
 use crate::stderr::{self, say};
@@ -98,6 +99,7 @@ impl Run {
             trace: self.tracing.trace,
             cache: false,
         };
+        let own_tree = OwnTree::mark(&mut settings);
         stderr::never_block();
         let job = Job::prepare(settings, &self.simulate, &self.command)?.with_hook(hook)?;
         let (reader, path) = (Arc::new(job.reader()), job.settings.report.as_deref());
@@ -110,7 +112,7 @@ impl Run {
         drop(reader);
         let exit = match ending {
             Ok((End::Exited(exit), strays)) => self
-                .conclude(&job, &before, exit, &strays)
+                .conclude(&job, (&before, own_tree), exit, &strays)
                 .unwrap_or_else(|error| {
                     say(format_args!("{error:#}"));
                     if exit == Exit::Code(0) {
@@ -215,14 +217,25 @@ impl Run {
     }
 
     /// Says the verdict, judges the gates and writes the report. Gives the exit that follows.
-    fn conclude(&self, job: &Job, before: &Report, exit: Exit, strays: &[String]) -> Result<Exit> {
+    fn conclude(
+        &self,
+        job: &Job,
+        (before, own_tree): (&Report, Option<OwnTree>),
+        exit: Exit,
+        strays: &[String],
+    ) -> Result<Exit> {
         let (path, log) = (job.settings.report.as_deref(), job.settings.log);
         let mut report = match job.report(&self.command, Some(exit)) {
             Err(_) if path.is_none() && !self.gates.is_any() => return Ok(exit),
             report => report?,
         };
         self.tracing.check(&mut report, log);
-        // A named group may have a past.
+        // A named group may have a past, and other runs in it.
+        let nothing = Report::default();
+        let own_part = own_tree.and_then(|it| it.part_of(&report, job));
+        let (own, before) = own_part
+            .as_ref()
+            .map_or((&report, before), |it| (it, &nothing));
         let refusals = |report: &Report| {
             report
                 .devices
@@ -230,15 +243,15 @@ impl Run {
                 .map(|it| it.refusals)
                 .fold(0, u64::saturating_add)
         };
-        let hooks_fired = report.processes > before.processes;
+        let hooks_fired = own.processes > before.processes;
         let has_a_lead =
-            refusals(&report) > refusals(before) || (hooks_fired && may_have_given_up(&report));
+            refusals(own) > refusals(before) || (hooks_fired && may_have_given_up(own));
         let is_expected = matches!(
             exit,
             Exit::Code(0) | Exit::Signal(libc::SIGINT | libc::SIGPIPE)
         );
         if has_a_lead && !is_expected && log > LogLevel::Off {
-            say_verdict(&report, path);
+            say_verdict(own, path);
         }
         let exit = self.gates.judge(&mut report, exit, hooks_fired, strays);
         report

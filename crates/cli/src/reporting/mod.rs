@@ -3,4 +3,5 @@
 pub mod gates;
 pub mod inbox;
 pub mod neighbours;
+pub mod own_tree;
 pub mod traces;
