@@ -185,7 +185,7 @@ def test_a_workers_last_probe_is_routine_once_the_user_vouches_for_it(bench):
 
 
 def test_a_worker_that_tunes_itself_needs_nobody_to_vouch_for_it(bench):
-    tunes = ["probe=99999", "hold=50", "hold=50"] * 5
+    tunes = ["probe=99999", "hold=100"] * 5 + ["free", "probe=99999"]
     assert fit(bench, [*HIDES_ITS_WORKER, *job(*tunes)], "--precision", "2MiB")[1] == 500
 
 

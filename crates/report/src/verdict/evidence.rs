@@ -83,7 +83,7 @@ pub fn worked_on(it: &Shortage) -> bool {
 
 /// For a process whose exit status nobody has seen. Saving a checkpoint can take many seconds.
 pub fn surely_survived(it: &Shortage) -> bool {
-    worked_on(it) && survived(it, LONGEST_DEATH_MS)
+    is_its_own_habit(it) || (worked_on(it) && survived(it, LONGEST_DEATH_MS))
 }
 
 /// Whether its work was an autotuner's, or was more than cleaning up for `cleaning_ms`.
@@ -98,7 +98,7 @@ fn survived(it: &Shortage, cleaning_ms: u64) -> bool {
     let by_the_trace = |(trace, failure): (&Trace, &Moment)| {
         trace.later_blocks > 1 && lasted(failure.at_unix_ms, trace.latest.at_unix_ms)
     };
-    is_a_habit(it)
+    is_its_own_habit(it)
         || it.refusal.afterwards.is_some_and(by_the_ledger)
         || it.failure.is_some_and(by_the_trace)
 }
@@ -116,6 +116,12 @@ fn is_a_habit(it: &Shortage) -> bool {
         && !it.is_piecemeal()
         && it.device.peak_makeup.at_ms >= refusal.first_ms
         && it.device.peak >= refusal.used.saturating_add(PROGRESS.max(pieces))
+}
+
+/// Ranks that each die of the same request share one count, which is then nobody's habit.
+fn is_its_own_habit(it: &Shortage) -> bool {
+    let unrecovered = it.refusal.count.saturating_sub(it.refusal.recovered);
+    is_a_habit(it) && unrecovered / it.report.processes.max(1) >= HABIT
 }
 
 fn kept_failing(refusal: &RefusalGroup) -> bool {

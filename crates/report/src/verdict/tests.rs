@@ -261,6 +261,25 @@ fn routine_and_unclear() {
 }
 
 #[test]
+fn ranks_that_each_die_of_one_request_are_no_autotuner() {
+    let mut report = under_a_limit(1000, 9000);
+    let device = &mut report.devices[0];
+    (device.snapshot.peak, device.peak_makeup.at_ms) = (4000 * MIB, 59_900);
+    let it = refusal(&mut report);
+    it.count = 4;
+    it.afterwards = Some(Afterwards {
+        grants: 2,
+        synchronisations: 0,
+        until_ms: 59_950,
+    });
+    expect(&report, Cause::Routine);
+    assert_eq!(doubtful_refusals(&report).count(), 0);
+    report.processes = 4;
+    expect(&report, Cause::Unclear);
+    assert_eq!(doubtful_refusals(&report).count(), 1);
+}
+
+#[test]
 fn bad_size() {
     let verdict = expect(&under_a_limit(1000, 4u64.wrapping_neg()), Cause::BadSize);
     assert!(verdict.facts[1].contains("it is -4194304"));
