@@ -150,13 +150,20 @@ impl Device {
         // The peak is taken with its makeup, so that the two agree while members go on.
         let (peak, peak_makeup) = Peaks(card).makeup();
         let (first_look_ms, last_free) = LimitHistory(card).looks();
+        let mut refusal_groups = Refusals(card.ledger).groups(card.id);
+        // A nest with no limit only tells one run's processes from another's.
+        let is_a_budget =
+            |it: &WeighedLevel| it.owner != LevelOwner::Nest || it.limit.is_some() || it.is_own;
+        for refusal in &mut refusal_groups {
+            refusal.levels.retain(is_a_budget);
+        }
         Ok(Self {
             snapshot: Snapshot {
                 peak,
                 ..Snapshot::of(card)?
             },
             peak_makeup,
-            refusal_groups: Refusals(card.ledger).groups(card.id),
+            refusal_groups,
             timeline: Timeline(card).samples(),
             limits: LimitHistory(card).changes(),
             holders: Peaks(card).holders(),
