@@ -87,9 +87,14 @@ def test_ranks_that_all_load_on_one_card_are_told_so(bench, reported):
 @pytest.mark.parametrize("reported", [[], ["--report", "report.json"]])
 def test_a_refusal_that_it_worked_on_after_is_not_why_it_failed(bench, reported):
     # The work stays far below the peak, which is all that a run with no report records.
-    work = ["hold=3000", "probe=2000", "free", *["hold=100", "free"] * 3]
+    work = ["hold=3000", "probe=2000", "free", *["hold=100", "free", "sleep=550"] * 3]
     printed = bench.vramcap("run", "--limit", "4GiB", *reported, "--", *job(*work, "exit=1")).stderr
     assert "survived 1 refusal" in printed and "Out of memory" not in printed
+
+
+def test_a_job_that_cleans_up_and_fails_is_not_said_to_have_survived(bench):
+    ran, _ = run_reported(bench, on_a_steady_clock(job("hold_or_clean_up=2000")), "--limit", "1GiB")
+    assert verdict(bench)["cause"] == "unclear" and suggestions(ran.stderr)[0][0] == "--limit"
 
 
 def test_a_process_that_died_is_not_hidden_by_one_that_survived_later(bench):
@@ -97,6 +102,20 @@ def test_a_process_that_died_is_not_hidden_by_one_that_survived_later(bench):
     script = f"{subprocess.list2cmdline(dies)}; {subprocess.list2cmdline(survives)}; exit 1"
     printed = bench.vramcap("run", "--limit", "4GiB", "--", "sh", "-c", script).stderr
     assert "Out of memory" in printed and "asked for 4.88 GiB" in printed
+
+
+@pytest.mark.parametrize("is_refused_too", [False, True])
+def test_a_run_in_a_shared_group_gets_no_verdict_of_another_runs(bench, is_refused_too):
+    run = VRAMCAP, "run", "--group", "team", "--limit", "4GiB", "--strict", "--"
+    first = subprocess.list2cmdline(job("hold=5000")) if is_refused_too else "true"
+    command = [*run, "sh", "-c", f"{first}; echo; read line; exit 1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=bench.environment(), text=True, **pipes) as waiter:
+        waiter.stdout.readline()
+        assert "asked for 5.86 GiB" in bench.execute(*run, *job("hold=6000")).stderr
+        printed = waiter.communicate("\n")[1]
+    assert "5.86 GiB" not in printed and ("asked for 4.88 GiB" in printed) == is_refused_too
+    assert ("no hook fired" in printed) != is_refused_too
 
 
 def test_a_steady_load_is_no_leak_but_growth_beside_a_model_is(bench):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import MIB, VRAMCAP, wait_until
 from support.clients import PYTORCH
+from support.compile import compile_library
 from support.jobs import REPLAY, job
 
 
@@ -72,6 +73,20 @@ def test_a_signal_ends_the_search_and_the_try(bench):
         assert fitting.wait() == -signal.SIGTERM
         assert "cut short; it has succeeded with a peak of 500 MiB" in fitting.stderr.read()
     assert not any(Path("/proc", pid).exists() for pid in hung(bench))
+
+
+@pytest.mark.parametrize("moment", ["between", "reaping"])
+def test_a_signal_while_no_command_runs_gives_the_bounds_too(bench, moment):
+    preload = compile_library("libsignal_at.so", Path(__file__).with_name("signal_at.c"))
+    variables = {"LD_PRELOAD": str(preload), "SIGNAL_AT": moment, "TMPDIR": str(bench.folder)}
+    ran = bench.vramcap("fit", "--", *job("hold=500"), env=bench.environment() | variables)
+    assert (ran.returncode, ran.stdout) == (-signal.SIGTERM, ""), ran.stderr
+    assert "cut short; it has succeeded with a peak of 500 MiB" in ran.stderr
+
+
+def test_a_try_does_not_inherit_the_signals_that_the_search_holds(bench):
+    ran = bench.vramcap("fit", "--show-output", "--", "grep", "SigBlk", "/proc/self/status")
+    assert bench.execute("grep", "SigBlk", "/proc/self/status").stdout in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -151,6 +166,29 @@ def test_a_worker_that_dies_fails_the_try_whatever_its_launcher_says(bench, laun
     assert vary(bench, [*launch, *job("hold={n}0")], *flags)[1]["largest"] == 81
 
 
+HIDES_ITS_WORKER = "sh", "-c", '"$@"; exit 0', "sh"
+
+
+def test_a_worker_that_cleans_up_as_it_dies_fails_the_try(bench):
+    assert fit(bench, [*HIDES_ITS_WORKER, *job("hold_or_clean_up=500")])[1] == 500
+    command = [*HIDES_ITS_WORKER, *job("hold_or_clean_up={n}00")]
+    ran, found = vary(bench, command, "--limit", "1GiB", "--vary", "n=1..99")
+    assert found["largest"] == 8 and "has a worker that is refused memory with n=9" in ran.stderr
+    assert vary(bench, command, "--limit", "1GiB", "--vary", "n=9..99")[1]["largest"] is None
+
+
+def test_a_workers_last_probe_is_routine_once_the_user_vouches_for_it(bench):
+    command = [*HIDES_ITS_WORKER, *job("hold=500", "probe=99999")]
+    ran = bench.vramcap("fit", "--", *command)
+    assert (ran.returncode, ran.stdout) == (1, "") and "add --trust-first-try" in ran.stderr
+    assert fit(bench, command, "--trust-first-try")[1] == 500
+
+
+def test_a_worker_that_tunes_itself_needs_nobody_to_vouch_for_it(bench):
+    tunes = ["probe=99999", "hold=100"] * 5 + ["free", "probe=99999"]
+    assert fit(bench, [*HIDES_ITS_WORKER, *job(*tunes)], "--precision", "2MiB")[1] == 500
+
+
 def test_what_overflows_on_wsl_does_not_fit(bench):
     ran, found = vary(bench, job("hold={n}000"), "--vary", "n=1..100", card="rtx5070-wsl")
     assert (found["largest"], found["fails_with"]) == (10, 11)
@@ -159,6 +197,13 @@ def test_what_overflows_on_wsl_does_not_fit(bench):
 
 def test_a_context_alone_is_a_need(bench):
     assert fit(bench.configure(sim_context="500MiB"), job())[1] == 500
+
+
+def test_spill_cannot_take_the_context_and_is_part_of_the_forecast(bench):
+    _, found = vary(bench, job("hold=300"), "--spill", "1GiB", "--precision", "128MiB")
+    # The card's context takes 200 MiB.
+    assert 200 * MIB <= found["limit"] <= 328 * MIB
+    assert found["forecast"]["need"] >= 500 * MIB and found["forecast"]["spilled"] > 0
 
 
 def test_a_job_that_cleans_up_after_a_refusal_has_failed_for_memory(bench):
@@ -215,7 +260,8 @@ kept = tensor(int(sys.argv[1]) * 100)
     assert "at the peak, app.py:2 (called from app.py:4) held 3.71 GiB" in ran.stderr
 
 
-def test_a_frameworks_own_limit_counts_as_memory(bench):
+@pytest.mark.parametrize("shown", [[], ["--show-output"]])
+def test_a_frameworks_own_limit_counts_as_memory(bench, shown):
     script = '[ {n} -le 5 ] && exec "$@"; echo "OutOfMemoryError: CUDA out of memory."; exit 1'
-    _, found = vary(bench, ["sh", "-c", script, "sh", *job("hold=10")], "--vary", "n=1..8")
+    _, found = vary(bench, ["sh", "-c", script, "sh", *job("hold=10")], "--vary", "n=1..8", *shown)
     assert found["largest"] == 5

@@ -17,8 +17,9 @@ use crate::flags::SettingFlags;
 use crate::flags::durations::parse_timeout;
 use crate::job::{Hook, Simulate};
 use crate::preload::preloadable;
+use crate::process::HeldSignals;
 use crate::reporting::traces::Tracing;
-use crate::stderr::say;
+use crate::stderr::{self, say};
 use vramcap_report::verdict::text::{largest_lines, parts};
 
 /// Find the smallest limit or the largest batch that works, by running a command several times
@@ -44,6 +45,9 @@ pub struct Fit {
     /// [default: a minute more than ten times the first try]
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
+    /// Take it that the first try's workers survive their refusals, which are then routine
+    #[arg(long)]
+    trust_first_try: bool,
     /// Pass the command's output on to stderr
     #[arg(long)]
     show_output: bool,
@@ -82,7 +86,10 @@ impl Fit {
     pub fn execute(self) -> Result<ExitCode> {
         let settings = self.settings.load()?;
         self.check(&settings)?;
+        stderr::never_block();
+        let signals = HeldSignals::hold_those_that_end();
         let mut tries = Tries {
+            signals: &signals,
             settings: &settings,
             simulate: &self.simulate,
             hook: Hook {
@@ -92,6 +99,8 @@ impl Fit {
             },
             command: &self.command,
             shows_output: self.show_output,
+            trusts_first_try: self.trust_first_try,
+            routine: Default::default(),
             done: Vec::new(),
             notes_said: Vec::new(),
         };
@@ -99,17 +108,20 @@ impl Fit {
             Some(vary) => largest_value(&mut tries, vary, self.timeout),
             None => smallest_limit(&mut tries, self.precision, self.timeout),
         };
+        let searched = tries.stop_if_told().and(searched);
+        if let (Err(Stop::Signal(_)), Some(bounds)) = (&searched, tries.bounds(self.vary.as_ref()))
+        {
+            say(format_args!("the search was cut short; {bounds}"));
+        }
+        let tries = tries.done;
+        stderr::flush();
+        signals.release();
         let (answer, mut report) = match searched {
             Ok(found) => found,
             Err(Stop::CannotStart(error)) => {
                 return Ok(exit::could_not_start(&self.command[0], &error).into());
             }
-            Err(Stop::Signal(signal)) => {
-                if let Some(bounds) = tries.bounds(self.vary.as_ref()) {
-                    say(format_args!("the search was cut short; {bounds}"));
-                }
-                return Ok(exit::end_as(Exit::Signal(signal)));
-            }
+            Err(Stop::Signal(signal)) => return Ok(exit::end_as(Exit::Signal(signal))),
             Err(Stop::Error(error)) => return Err(error),
         };
         if let Some(report) = &mut report {
@@ -128,7 +140,7 @@ impl Fit {
         self.print(&Findings {
             forecast: simulated.and_then(|report| Forecast::give(&answer, report)),
             answer,
-            tries: tries.done,
+            tries,
         })?;
         Ok(report.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS))
     }
@@ -156,6 +168,7 @@ impl Fit {
     }
 
     fn print(&self, found: &Findings) -> Result<()> {
+        stderr::flush();
         let text = match found.answer {
             _ if self.json => Some(serde_json::to_string_pretty(found)?),
             Answer::Limit { limit, .. } => limit.map(|bytes| Size::Bytes(bytes).to_string()),

@@ -9,9 +9,10 @@ use vramcap_core::settings::{Key, Origin, Settings};
 use vramcap_core::units::{Human, Size};
 use vramcap_report::{Exit, Report};
 
-use super::failure::{Failure, Sign};
+use super::failure::{Failure, Routine, Sign};
 use super::{Vary, most, peak};
 use crate::job::{Hook, Job, Simulate};
+use crate::process::HeldSignals;
 use crate::process::trial::{self, Capture, Outcome};
 use crate::reporting::inbox::Inbox;
 use crate::stderr::say;
@@ -62,6 +63,7 @@ pub struct Try {
     /// How much of the peak it could have done without, where its framework has said.
     pub cache: Option<u64>,
     output: Capture,
+    was_shown: bool,
 }
 
 impl Try {
@@ -71,11 +73,11 @@ impl Try {
         Some(peak.min(live.saturating_add(live / 40)))
     }
 
-    /// What ties its failure to memory, beside the report of a try that `passed`.
-    pub fn sign(&self, passed: Option<&Report>) -> Option<Sign> {
+    /// What ties its failure to memory, beside the refusals that are `routine`.
+    pub fn sign(&self, routine: &Routine) -> Option<Sign> {
         match most(&self.report, |it| it.refusals) == 0 && self.says_out_of_memory() {
             true => Some(Sign::RanOut),
-            false => Sign::of(self.failure.as_ref()?, &self.report, passed),
+            false => Sign::of(self.failure.as_ref()?, &self.report, routine),
         }
     }
 
@@ -86,6 +88,9 @@ impl Try {
     }
 
     pub fn say_output(&self) -> io::Result<()> {
+        if self.was_shown {
+            return Ok(());
+        }
         let lines = self.output.tail(LINES_OF_A_FAILURE)?;
         lines
             .iter()
@@ -99,7 +104,12 @@ pub struct Tries<'a> {
     pub simulate: &'a Simulate,
     pub hook: Hook,
     pub command: &'a [OsString],
+    /// Those that ask to end, for the whole search. Nothing in it waits for the driver.
+    pub signals: &'a HeldSignals,
     pub shows_output: bool,
+    /// The user vouches for the workers of the first try.
+    pub trusts_first_try: bool,
+    pub routine: Routine,
     pub done: Vec<Summary>,
     /// The hook's notes that have been passed on from a try's hidden output.
     pub notes_said: Vec<String>,
@@ -143,6 +153,11 @@ impl Tries<'_> {
         ))
     }
 
+    pub fn stop_if_told(&self) -> Result<(), Stop> {
+        let signal = self.signals.next_number(Duration::ZERO);
+        signal.map_or(Ok(()), |it| Err(Stop::Signal(it)))
+    }
+
     pub fn run(&mut self, change: Change, timeout: Option<Duration>) -> Result<Try, Stop> {
         let (mut settings, mut words) = (self.settings.clone(), self.command.to_vec());
         // A reserve above the limit that is being tried would be refused.
@@ -168,11 +183,15 @@ impl Tries<'_> {
         };
         let job = Job::prepare(settings, self.simulate, &words)?.with_hook(self.hook)?;
         let (mut command, output) = (job.command(&words), Capture::new()?);
-        if self.shows_output {
-            command.stdout(io::stderr());
+        let echo = if self.shows_output {
+            let (sink, echo) = output.echoing_sink()?;
+            command.stdout(sink.try_clone()?).stderr(sink);
+            Some(echo)
         } else {
             command.stdout(output.sink()?).stderr(output.sink()?);
-        }
+            None
+        };
+        self.stop_if_told()?;
         say(format_args!("try {}, {title} ...", self.done.len() + 1));
         job.hand_over_on_request();
         let (outcome, course) = trial::run(command, timeout).map_err(Stop::CannotStart)?;
@@ -181,10 +200,18 @@ impl Tries<'_> {
             Outcome::TimedOut => (Exit::Signal(libc::SIGKILL), "timed out".into()),
             Outcome::Interrupted(signal) => return Err(Stop::Signal(signal)),
         };
+        if let Some(echo) = echo {
+            echo.finish(self.signals);
+        }
+        // One to the whole process group may be what has ended the command.
+        self.stop_if_told()?;
         let report = job.report(&words, Some(exit))?;
+        if self.trusts_first_try && self.done.is_empty() && exit == Exit::Code(0) {
+            self.routine.learn(&report);
+        }
         let failure = match outcome {
             Outcome::TimedOut => Some(Failure::TimedOut),
-            _ => Failure::of(&report, exit, &course),
+            _ => Failure::of(&report, exit, &course, &self.routine),
         };
         let (passed, peak, took) = (failure.is_none(), peak(&report), course.took);
         let duration_ms = took.as_millis() as u64;
@@ -202,6 +229,13 @@ impl Tries<'_> {
         if let Some(remark) = failure.as_ref().and_then(|it| it.remark(exit)) {
             say(format_args!("  that counts as a failure: {remark}"));
         }
+        match failure {
+            None => self.routine.learn(&report),
+            Some(Failure::WorkerRefused(_)) if self.done.is_empty() => {
+                say("  if you know that it survives that refusal, add --trust-first-try");
+            }
+            Some(_) => {}
+        }
         self.done.push(Summary {
             limit,
             value,
@@ -217,6 +251,7 @@ impl Tries<'_> {
             took,
             cache: job.inbox().and_then(Inbox::cache),
             output,
+            was_shown: self.shows_output,
         })
     }
 }
