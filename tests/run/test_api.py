@@ -26,8 +26,8 @@ def test_the_header_is_what_cbindgen_makes():
 def test_every_exported_function_is_safe_to_call_without_the_preload(bench):
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", bench.library], text=True)
     wrapped = re.findall(r"^#define (vramcap_\w+)\(", HEADER.read_text(), re.MULTILINE)
-    # The tracer's functions are for its own hook, and are no part of the API.
-    assert sorted(wrapped) == sorted(re.findall(r"\bvramcap_(?!trace_)\w+", symbols))
+    # The tracer's and the card reader's functions are no part of the API.
+    assert sorted(wrapped) == sorted(re.findall(r"\bvramcap_(?!trace_|stand_by)\w+", symbols))
 
 
 def example(bench, *flags):

@@ -111,24 +111,25 @@ pub fn enter(
         }
     }
     // The same groups are made in the container's own /dev/shm.
-    warn(match Host::is_relayed() {
-        true => {
-            "the `vramcap run` that started this container has ended, so the container has its \
-                 limit to itself, and the host sees it as a program outside vramcap; to keep it in \
-                 `status` and out of others' reserves, give `run` --wait or --group"
-                .into()
-        }
-        false => format!(
-            "user {} of this container cannot open the groups of {} on the host, so the container \
-             has their limits to itself; to share them, start it with `vramcap run --wait --`, or as \
-             root",
-            os::user_id(),
-            os::user_name(os::outer_user_id()),
-        ),
-    });
+    warn(why_it_is_apart());
     let mut apart = settings.clone();
     apart.from_run.user = None;
     enter_as_told(&apart, policy, who, warn)
+}
+
+fn why_it_is_apart() -> String {
+    if Host::is_relayed() {
+        return "the `vramcap run` that started this container has ended or does not answer, so the \
+                container has its limit to itself, as a program outside vramcap; to keep it in \
+                `status` and out of others' reserves, give `run` --wait or --group"
+            .into();
+    }
+    format!(
+        "user {} of this container cannot open the groups of {} on the host, so the container has \
+         their limits to itself; to share them, start it with `vramcap run --wait --`, or as root",
+        os::user_id(),
+        os::user_name(os::outer_user_id()),
+    )
 }
 
 fn enter_as_told(

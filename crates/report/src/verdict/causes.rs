@@ -35,7 +35,13 @@ pub fn verdict(it: &Shortage) -> Verdict {
         _ if by == Refuser::Driver && it.need.saturating_add(NOISE) <= it.card_room => {
             return unexplained(it);
         }
-        _ if by == Refuser::Vramcap && it.is_of_kind(Kind::Managed) => managed(it),
+        // Under a user's budget it cannot be ignored, and is like any other memory.
+        _ if by == Refuser::Vramcap
+            && it.is_of_kind(Kind::Managed)
+            && !it.levels.has_user_budget() =>
+        {
+            managed(it)
+        }
         _ if is_too_large(it) => too_large(it),
         _ if is_crowded(it) => crowded(it),
         None if hides_the_need(it) => unknown_size(it),

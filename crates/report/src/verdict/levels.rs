@@ -74,6 +74,10 @@ impl Levels {
         rule::room(self.0.iter().map(|(_, level)| *level))
     }
 
+    pub fn has_user_budget(&self) -> bool {
+        self.0.iter().any(|(owner, _)| *owner == Owner::User)
+    }
+
     pub fn tightest(&self) -> &Owner {
         &self.0[self.index_of(&self.room())].0
     }

@@ -524,6 +524,10 @@ fn managed() {
         Cause::Managed,
     );
     assert_eq!(tries(&verdict), ["--managed ignore"]);
+    let mut report = refused(Kind::Managed, 0, 6000, Some(4096), 0);
+    let budget = level(LevelOwner::User, "", 4096, CONTEXT);
+    refusal(&mut report).levels.insert(2, budget);
+    assert!(!advice(&Verdict::of(&report)).contains(&Advice::IgnoreManaged));
 }
 
 #[test]
