@@ -6,13 +6,13 @@ that came and went between two looks. Reading it is slow, so the counters say wh
 
 from __future__ import annotations
 
-import _thread
 import time
 
 from vramcap_lines import is_installed
 from vramcap_owners import Graphs, Model
 from vramcap_sites import ACTIVATIONS, OTHER, Sites
 from vramcap_tally import Tally
+from vramcap_threads import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,13 +88,13 @@ class PyTorch:
 
         From this thread, that can meet the program's own import halfway, and make that one fail.
         """
-        names, reader = vars(self._torch), _thread.get_ident()
+        names, reader = vars(self._torch), get_ident()
         import_lazily = names.get("__getattr__")
         if import_lazily is None or "_inductor" in names:
             return self._cuda.memory._snapshot()
 
         def import_for_others(name: str) -> Any:
-            if _thread.get_ident() == reader:
+            if get_ident() == reader:
                 raise AttributeError(name)
             return import_lazily(name)
 

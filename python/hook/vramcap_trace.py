@@ -5,7 +5,6 @@ Nothing starts until the process turns to CUDA. From then on one thread of ours 
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import os
 import sys
@@ -14,6 +13,7 @@ import time
 from vramcap_driver import Driver, stack
 from vramcap_hook import after_import, deliver, note
 from vramcap_pytorch import PyTorch
+from vramcap_threads import RLock, allocate_lock, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _LONGEST_END = 30.0
 # More than the library queues. A daemon thread may go on adding to them for ever.
 _MOST_EVENTS_AT_THE_END = 1 << 16
 
-_starting = _thread.allocate_lock()
+_starting = allocate_lock()
 _tracer: Tracer | None = None
 
 
@@ -76,7 +76,7 @@ def _finish() -> None:
 def _forget() -> None:
     """A forked child has neither the thread nor the parent's GPU memory."""
     global _starting, _tracer
-    _starting, _tracer = _thread.allocate_lock(), None
+    _starting, _tracer = allocate_lock(), None
 
 
 def _give_up(error: Exception) -> None:
@@ -90,9 +90,9 @@ class Tracer:
 
         self._encode = json.dumps
         self._name = f"{os.getpid()}-{os.urandom(4).hex()}.trace"
-        self._lock = _thread.RLock()
+        self._lock = RLock()
         self._is_running, self._is_ending, self._has_news = True, False, False
-        self._serving = _thread.allocate_lock()
+        self._serving = allocate_lock()
         self._serving.acquire()
         self._written_at = self._looked_at = self._failed_at = 0.0
         self._uuids: dict[int, str] = {}
@@ -105,7 +105,7 @@ class Tracer:
         # The thread inherits the mask, and so never takes a signal that the program waits for.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._serve, ())
+            start_new_thread(self._serve, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

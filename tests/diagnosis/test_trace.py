@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import MIB, ROOT
+from support import DEPS, MIB, ROOT
 from support.clients import ALLOCATORS, PYTORCH
 from support.jobs import REPLAY, run_reported, verdict
 
@@ -217,6 +217,30 @@ def test_a_python_that_ignores_its_environment_is_traced_all_the_same(bench):
     ran, report = traced(bench, source, python=[sys.executable, "-I"])
     assert held(report["devices"][0]["traces"][0]["peak"]) == {5: 100}
     assert (ran.stdout, ran.stderr) == (bench.execute(sys.executable, "-I", "app.py").stdout, "")
+
+
+GREEN = {
+    "gevent": "from gevent import monkey; monkey.patch_all()",
+    "eventlet": "import eventlet; eventlet.monkey_patch()",
+}
+YIELDS = """\
+take(100)
+import os, time
+# A green tracer would hang the program in the sleep, or at its exit.
+if len(os.listdir("/proc/self/task")) != 2:
+    os._exit(1)
+time.sleep(0.01), print("done")
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-I"]], ids=["hooked first", "patched first"])
+@pytest.mark.parametrize("library", GREEN)
+def test_the_tracer_has_a_real_thread_among_green_ones(bench, library, flags):
+    patch = f"import sys; sys.path.append('{DEPS}/green-threads'); {GREEN[library]}; "
+    source = patch + DRIVER.format(library="PyDLL") + YIELDS
+    ran, report = traced(bench, source, python=[sys.executable, *flags])
+    assert (ran.returncode, ran.stdout) == (0, "done\n"), ran.stderr
+    assert held(report["devices"][0]["traces"][0]["peak"]) == {5: 100}
 
 
 def test_a_run_with_no_python_says_that_nothing_was_traced(bench):
