@@ -12,7 +12,11 @@ from vramcap_sites import OPTIMIZER, WEIGHTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
     from typing import Any
+
+    # A tensor's id, address, offset in its block, element size, card, bytes, and if it is trained.
+    Facts = tuple[Any, ...]
 
 _MOST_NODES = 200_000
 _saving_fields: dict[type, list[str]] = {}
@@ -43,24 +47,71 @@ class Model:
     def __init__(self, torch: Any) -> None:
         self.parts: dict[int, str] = {}
         self.trained: dict[tuple[int, int], int] = {}
-        # PyTorch marks the classes that it has made an optimiser of, and each class costs time.
-        used = [it for it in _family(torch.optim.Optimizer) if hasattr(it.step, "hooked")]
-        found = _instances([*_family(torch.nn.Parameter), *used])
-        weights = {id(it): it for it in found if isinstance(it, torch.Tensor)}
-        with torch._C.DisableTorchFunction():
-            for fields in [vars(it) for it in found if id(it) not in weights]:
-                for group in list(fields.get("param_groups", ())):
-                    weights.update({id(it): it for it in list(group["params"])})
-                for state in list(fields.get("state", {}).values()):
-                    for it in list(state.values()) if isinstance(state, dict) else ():
-                        if isinstance(it, torch.Tensor):
-                            self.parts[_address(it)] = OPTIMIZER
-            for weight in weights.values():
-                address = _address(weight)
-                self.parts[address] = WEIGHTS
-                if address and weight.requires_grad:
-                    key = weight.get_device(), weight.nbytes
-                    self.trained[key] = self.trained.get(key, 0) + 1
+        try:
+            with torch._C.DisableTorchFunction():
+                weights, state = _weights_and_state(torch)
+        except RuntimeError:
+            # A tensor that will not say where it is. The stacks still tell most of the parts.
+            return
+        for _, start, offset, width, *_ in state:
+            self.parts[start - offset * width] = OPTIMIZER
+        # An optimiser's weights are mostly parameters too, and count once.
+        for _, start, offset, width, device, size, is_trained in set(weights):
+            self.parts[start - offset * width] = WEIGHTS
+            if start and is_trained:
+                self.trained[device, size] = self.trained.get((device, size), 0) + 1
+
+
+def _weights_and_state(torch: Any) -> tuple[list[Facts], list[Facts]]:
+    """The program can run between any two instructions of Python's. If this thread held a tensor
+    then, the program's `del` would not free it, and its next request could fail.
+
+    So the search is laid out as lazy iterators over functions written in C, and one call runs it
+    all, from finding the objects to letting go of them. No Python function may be among them.
+    """
+    from functools import partial
+    from itertools import chain, starmap
+    from operator import attrgetter, methodcaller
+
+    flat = chain.from_iterable
+
+    def only(kind: Any, things: Iterable[Any]) -> Iterable[Any]:
+        # Unlike `isinstance`, this does not ask a metaclass.
+        return filter(partial(type.__instancecheck__, kind), things)
+
+    def field(name: str, dicts: Iterable[Any]) -> Iterable[Any]:
+        return map(methodcaller("get", name, ()), only(dict, dicts))
+
+    def values(dicts: Iterable[Any]) -> Iterable[Any]:
+        return flat(map(dict.values, only(dict, dicts)))
+
+    def on_cards(things: Iterable[Any]) -> Iterable[Any]:
+        on_a_card = filter(attrgetter("is_cuda"), only(torch.Tensor, things))
+        return filter(torch._C._has_storage, on_a_card)
+
+    def optimizers(name: str) -> Iterable[Any]:
+        return field(name, map(vars, only(torch.optim.Optimizer, found)))
+
+    # PyTorch marks the classes that it has made an optimiser of, and each class costs time.
+    used = [it for it in _family(torch.optim.Optimizer) if hasattr(it.step, "hooked")]
+    kinds = [*_family(torch.nn.Parameter), *used]
+    found: list[Any] = []
+    weights: list[Any] = []
+    state: list[Any] = []
+    trained = flat(field("params", flat(only(list, optimizers("param_groups")))))
+    base = torch.Tensor
+    getters = [id, base.data_ptr, base.storage_offset, base.element_size]
+    getters += map(attrgetter, ("device.index", "nbytes", "requires_grad"))
+    # Columns of numbers, since making a tuple for each tensor could start a collection.
+    steps: list[Callable[[], Any]] = [
+        partial(found.extend, flat(starmap(gc.get_referrers, [kinds]))),
+        partial(weights.extend, on_cards(chain(only(torch.nn.Parameter, found), trained))),
+        partial(state.extend, on_cards(values(values(optimizers("state"))))),
+        *(partial(list, map(getter, it)) for it in (weights, state) for getter in getters),
+        *(it.clear for it in (found, weights, state)),
+    ]
+    columns = list(map(methodcaller("__call__"), steps))[3:-3]
+    return list(zip(*columns[: len(getters)])), list(zip(*columns[len(getters) :]))
 
 
 class Graphs:

@@ -314,3 +314,33 @@ def test_memory_is_split_into_its_parts_and_the_advice_follows_the_largest(bench
     printed = bench.vramcap("explain", "report.json", "--html", "page.html").stdout
     assert re.search(r"gradients +256 MiB", printed) and re.search(r"app.py:3 .* app.py:5", printed)
     assert "<td>optimiser state</td>" in (bench.folder / "page.html").read_text()
+
+
+HOLDS = """\
+import sys, torch, vramcap_owners
+layer = torch.nn.Linear(64, 32, bias=False, device="cuda")
+plain = torch.zeros(8, device="cuda", requires_grad=True)
+sparse = torch.nn.Parameter(torch.eye(4).to_sparse().cuda())
+optimizer = torch.optim.SGD([layer.weight, plain, sparse], momentum=0.9)
+moment = optimizer.state[plain]["momentum_buffer"] = torch.zeros(16, device="cuda")[8:]
+watched = layer.weight, plain, moment, optimizer, optimizer.state, optimizer.param_groups
+counts = set()
+def count(frame, *_):
+    frame.f_trace_opcodes = True
+    counts.add(tuple(map(sys.getrefcount, watched)))
+    return count
+sys.settrace(count)
+model = vramcap_owners.Model(torch)
+sys.settrace(None)
+print(len(counts), model.trained)
+print(*[model.parts[it.untyped_storage().data_ptr()] for it in watched[:3]])
+"""
+
+
+@pytest.mark.clients
+def test_the_search_for_weights_holds_nothing_whenever_the_program_could_run(bench):
+    """Threads take turns between instructions, and there `del model` must still free the model."""
+    ran, _ = traced(bench, HOLDS)
+    sizes, parts = ran.stdout.splitlines()
+    assert parts == "weights weights optimizer", ran.stderr
+    assert sizes in ("1 {(0, 8192): 1, (0, 32): 1}", "1 {(0, 32): 1, (0, 8192): 1}")
