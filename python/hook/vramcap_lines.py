@@ -17,6 +17,8 @@ _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 _OURS = os.path.dirname(__file__) + "/"
 _NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", _OURS)
 _LONGEST_CODE = 160
+# For each file, its text and the first and last line of each loop.
+_loops: dict[str, tuple[list[str], list[tuple[int, int]]]] = {}
 try:
     _START = os.path.join(os.getcwd(), "")
 except OSError:
@@ -65,23 +67,48 @@ def joins_on(line: Line) -> bool:
     return bool(re.match(r"(\S+) ?=.*(cat|concatenate|stack)\(.*(?<!\w)\1(?!\w)", code_of(line)))
 
 
+def only_converts(line: Line) -> bool:
+    """As `weights[name] = weight.half()` does."""
+    import re
+
+    casts = "cuda|to|type|half|float|bfloat16|contiguous"
+    return bool(re.search(rf"\.({casts})\([^()]*\)[)\s]*(#.*)?$", code_of(line)))
+
+
 def is_in_a_loop(line: Line) -> bool:
-    import ast
     import linecache
+
+    file, number, _ = line
+    source = linecache.getlines(file)
+    # linecache makes a new list when a file has changed.
+    if file not in _loops or _loops[file][0] is not source:
+        _loops[file] = source, _find_loops("".join(source))
+    return any(first <= number <= last for first, last in _loops[file][1])
+
+
+def _find_loops(source: str) -> list[tuple[int, int]]:
+    import ast
     import warnings
 
     try:
         with warnings.catch_warnings():
             # Python has given the file's warnings once already.
             warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(line[0])))
+            tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return False
+        return []
     loops = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp
-    return any(
-        isinstance(it, loops) and it.lineno <= line[1] <= (it.end_lineno or 0)
-        for it in ast.walk(tree)
-    )
+    return [(it.lineno, it.end_lineno or 0) for it in ast.walk(tree) if isinstance(it, loops)]
+
+
+def may_repeat(stack: tuple[Line, ...]) -> list[Line]:
+    """The frames of a model that can bring one call of it back to the same place."""
+    found = [it for it in stack if not code_of(it) or is_in_a_loop(it)]
+    file, _, function = stack[0]
+    # Recurrent layers and TorchScript have their loops in C++.
+    if file.endswith("/torch/nn/modules/rnn.py") or function == "_call_impl":
+        found.append(stack[0])
+    return found
 
 
 def describe(line: Line) -> dict[str, object]:

@@ -6,11 +6,13 @@ many layers it has. Allocations are the only clock here, so speed plays no part.
 
 from __future__ import annotations
 
-from vramcap_lines import is_in_a_loop, is_users, joins_on
+from vramcap_lines import is_in_a_loop, is_users, joins_on, may_repeat, only_converts
 from vramcap_sites import OPTIMIZER, WEIGHTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import TypeVar
+
     from vramcap_lines import Line
     from vramcap_owners import Graphs
     from vramcap_sites import Site
@@ -18,9 +20,11 @@ if TYPE_CHECKING:
     # How many calls came before, and how often this one has been back to its first site. That is a
     # new call with nothing between the two, or else the next of a stack of like layers.
     Turn = tuple[int, int]
+    Item = TypeVar("Item")
 
 LEAST_TURNS = 4
 _MOST_IDLE = 8192
+_SEQUENTIAL = "/torch/nn/modules/container.py"
 
 
 class Kept:
@@ -31,7 +35,9 @@ class Kept:
         self.bytes = self.blocks = 0
         # How many of its blocks each turn made.
         self.turns: dict[Turn, int] = {}
-        self.latest: Turn | None = None
+        # The last few turns that came here, and the last few calls in which it rose.
+        self.visits: list[Turn] = []
+        self.rising_calls: list[int] = []
         self.highest = self.first_carried = self.rises = 0
         self.began = self.rose = at
         self.turn_clock = self.rise_clock = clock
@@ -42,15 +48,19 @@ class Kept:
         self.model_rises = self.work_rises = 0
         self.size = self.like_sizes = self.sizes = 0
 
-    def begin_turn(self, at: float, clock: int, peak: int, ran_a_model: bool, worked: bool) -> None:
-        self.turn_clock = clock
+    def begin_turn(
+        self, turn: Turn, at: float, clock: int, peak: int, ran_a_model: bool, worked: bool
+    ) -> None:
+        self.turn_clock, self.visits = clock, _latest(self.visits, turn)
         if self.bytes > self.highest:
             self.longest_pause = max(self.longest_pause, clock - self.rise_clock)
             self.first_carried = self.first_carried or self.bytes
             self.highest, self.rise_clock, self.rose, self.peak = self.bytes, clock, at, peak
             self.rises += 1
             self.model_rises += ran_a_model
-            self.work_rises += ran_a_model or worked
+            self.rising_calls = _latest(self.rising_calls, turn[0])
+            # A loop that loads frees the originals of what it converts, and that is no work.
+            self.work_rises += ran_a_model or (worked and not only_converts(self.site.line))
 
     def carried(self) -> int:
         """Leaves out what the turn under way has taken, which it may yet give back."""
@@ -115,11 +125,10 @@ class Loops:
         if site.is_in_model:
             self._model_clock = self._clock
         kept, turn = self._kept_by(site, at), self._turn_of(site)
-        if turn != kept.latest and not site.is_backward:
+        if turn not in kept.visits[-1:] and not site.is_backward:
             worked = any(it != site.line and clock >= kept.turn_clock for it, clock in self._freed)
-            kept.latest = turn
             ran_a_model = self._model_clock > kept.turn_clock
-            kept.begin_turn(at, self._clock, self._peak, ran_a_model, worked)
+            kept.begin_turn(turn, at, self._clock, self._peak, ran_a_model, worked)
         kept.like_sizes, kept.sizes = kept.like_sizes + (size == kept.size), kept.sizes + 1
         kept.size = size
         self._hold(kept, address, site, size, turn)
@@ -150,7 +159,9 @@ class Loops:
             # Inside a model, nothing tells the blocks of many calls from those of many layers.
             if has_missed and not (site.is_in_model or site.is_backward):
                 call = self._calls = self._calls + 1
-                kept.begin_turn(at, self._clock, self._peak, ran_a_model=False, worked=True)
+                kept.begin_turn(
+                    (call, 0), at, self._clock, self._peak, ran_a_model=False, worked=True
+                )
             self._hold(kept, address, site, size, (call, 0))
         if has_missed:
             # A call that was under way may still be, as a long `generate` is.
@@ -209,7 +220,36 @@ class Loops:
             return False
         if site.part in (WEIGHTS, OPTIMIZER) and kept.model_rises < LEAST_TURNS - 1:
             return False
-        turns = kept.turns if graphs else {call for call, _ in kept.turns}
         # What is joined on to an earlier turn's tensor lives on in the new one.
         is_joined = bool(site.stack) and joins_on(site.stack[0])
-        return len(turns) >= LEAST_TURNS - 1 or is_joined
+        calls = kept.rising_calls if is_joined else ()
+        if max(len(calls), len({call for call, _ in kept.turns})) >= LEAST_TURNS - 1:
+            return True
+        if not (graphs and site.is_in_model and (is_joined or len(kept.turns) >= LEAST_TURNS - 1)):
+            return False
+        # The oldest turn may hold only a workspace, which cuBLAS takes once and keeps.
+        since = (max(kept.turns)[0], 0) if is_joined else sorted(kept.turns)[1]
+        return self._were_calls(kept, since, graphs.layers)
+
+    def _were_calls(self, kept: Kept, since: Turn, layers: int) -> bool:
+        """Whether turns with nothing between them were several calls, and not the layers of one.
+
+        That takes a loop around the call, and returns to a place that no one call comes back to.
+        """
+        if not any(map(is_in_a_loop, kept.site.call)):
+            return False
+        for other in self._kept.values():
+            if not (other.site.is_in_model and other.site.call == kept.site.call):
+                continue
+            if sum(it >= since for it in other.visits) < LEAST_TURNS - 1:
+                continue
+            loops = may_repeat(other.site.in_model)
+            is_a_sequence = all(file.endswith(_SEQUENTIAL) for file, _, _ in loops)
+            if not loops or (is_a_sequence and len(kept.turns) > layers):
+                return True
+        return False
+
+
+def _latest(items: list[Item], item: Item) -> list[Item]:
+    """The last few that differ, which is enough to show a leak."""
+    return items if item in items[-1:] else [*items, item][1 - LEAST_TURNS :]

@@ -151,6 +151,9 @@ class Graphs:
         # A pass uses each weight once, so this is how many passes the graphs hold. A layer's input
         # may have several users in one pass, and is left out. A cast of a weight is not.
         self.passes = max((count for node, count in uses.items() if _is_weight(node)), default=0)
+        # No one pass has more turns of `nn.Sequential`'s loop than this.
+        sequences = _instances(_family(torch.nn.Sequential))
+        self.layers = sum(len(vars(it).get("_modules", ())) for it in sequences)
 
     def may_keep(self, address: int) -> bool:
         return self.passes > 0 and (address in self._saved or address not in self._named)

@@ -30,6 +30,7 @@ class Site:
         self.is_in_model = depth > 0
         # The frames outside the model, which all that one call of it takes has in common.
         self.call = stack[depth:]
+        self.in_model = stack[:depth]
         # One call may reach a line by several ways, as `generate` does for a prompt and for a token.
         self.place: object = (self.call, self.line, stack[:1]) if depth else self
         # Whoever finds a weight or an optimiser's state among this site's blocks corrects this.

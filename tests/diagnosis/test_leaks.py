@@ -37,4 +37,4 @@ def test_each_leak_is_put_down_to_its_line_and_no_twin_is_called_one(bench):
             is_its_own = status == "1" and f"(pid {pid})" in " ".join(found["facts"])
             if not (is_its_own and is_right(name, found)):
                 wrong[name] = [found["headline"], *found["facts"]]
-    assert len(PAIRS) == 24 and not wrong, json.dumps(wrong, indent=1)
+    assert len(PAIRS) == 31 and not wrong, json.dumps(wrong, indent=1)
