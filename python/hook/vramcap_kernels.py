@@ -33,17 +33,25 @@ def _kernel(torch: Any, operator: Any, wrapper: Wrapper) -> Callable[..., Any]:
     original = torch.library.get_kernel(operator, "CUDA")
     is_tensor = [str(it.type) == "Tensor" for it in operator._schema.arguments]
 
+    # Arithmetic takes a number as it is, and works with more precision than its tensor's type has.
+    name = operator.overloadpacket.__name__
+    takes_numbers = name != "copy_" and torch._C._should_allow_numbers_as_tensors(name)
+
     def as_tensor(number: Any, args: tuple[Any, ...]) -> Any:
         """The 1 of `x + 1` arrives as a number, which the original kernel does not take."""
         partner = [it for it in args if isinstance(it, torch.Tensor)][-1]
-        return torch.tensor(number, device="cpu").to(torch.result_type(partner, number))
+        widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+        return torch.tensor(number, dtype=widest, device="cpu").to(
+            torch.result_type(partner, number)
+        )
 
     def kernel(keys: Any, *given: Any, **kwargs: Any) -> Any:
         args = tuple(
             as_tensor(it, given) if wanted and isinstance(it, (int, float, complex)) else it
             for it, wanted in zip(given, is_tensor)
         )
-        return wrapper(lambda: original.call_boxed(keys, *args, **kwargs), operator, args, kwargs)
+        shown = given if takes_numbers else args
+        return wrapper(lambda: original.call_boxed(keys, *args, **kwargs), operator, shown, kwargs)
 
     # Otherwise torch.compile would take this function, and what it calls, for the program's.
     frames = torch._C._dynamo.eval_frame

@@ -42,7 +42,8 @@ class Libraries:
         names = [name for name in SOLVER_OPERATORS.split() if hasattr(aten, name)]
         solvers = [getattr(aten, name).default for name in names]
         return {
-            aten.convolution.default: self.convolve,
+            # Every convolution ends in this one, which is also what `torch.jit.trace` records.
+            aten._convolution.default: self.convolve,
             aten.convolution_backward.default: self.convolve_backward,
             **dict.fromkeys(transforms, self.transform),
             **dict.fromkeys(solvers, self.solve),
@@ -52,7 +53,8 @@ class Libraries:
         """PyTorch's own convolution would unfold its input into a buffer many times the size."""
         note(CONVOLUTIONS)
         signal, weight = args[:2]
-        shape = operator(*map(self.shape_of, args), **named).shape
+        # The further arguments are cuDNN's settings.
+        shape = self.torch.ops.aten.convolution(*map(self.shape_of, args[:9])).shape
         layout = self.layout(signal, weight)
         signal = signal.contiguous(memory_format=layout)
         output = self.empty(shape, signal, layout)
@@ -102,6 +104,7 @@ class Libraries:
         """A matrix of guesses may be singular, which would stop the program. The identity is not."""
         note(SOLVERS)
         torch, values = self.torch, self.values
+        svd = torch.ops.aten._linalg_svd.default
         is_exact = all(map(values.marks.of, values.tensors(args)))
 
         def on_cpu(it: Any) -> Any:
@@ -120,5 +123,7 @@ class Libraries:
                 values.store(output, value, True)
             return output
 
+        # It names one of cuSOLVER's methods, and the CPU has its own.
+        named = {key: it for key, it in named.items() if (key, operator) != ("driver", svd)}
         result = operator(*map(on_cpu, args), **named)
         return tuple(map(on_card, result)) if isinstance(result, tuple) else on_card(result)

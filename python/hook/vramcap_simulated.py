@@ -71,10 +71,32 @@ def _has_simulated_driver() -> bool:
 
 def _turn_off_cudnn(torch: Any) -> None:
     """For good, as many scripts turn it on by name."""
-    for setter in ("_set_cudnn_enabled", "_set_sdp_use_cudnn"):
-        getattr(torch._C, setter)(False)
-        setattr(torch._C, setter, lambda enabled: None)
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_sdp_use_cudnn(False)
+    torch._C._set_cudnn_enabled = lambda enabled: None
     vars(type(torch.backends.cudnn))["enabled"].setter = torch._C._set_cudnn_enabled
+    _stand_in_for_cudnns_attention(torch._C)
+
+
+def _stand_in_for_cudnns_attention(core: Any) -> None:
+    """A script that asks for it, with no plain attention to fall back on, gets the fused ones."""
+    fused = "flash", "mem_efficient"
+    setters = {it: getattr(core, f"_set_sdp_use_{it}") for it in (*fused, "math")}
+    wanted = {it: getattr(core, f"_get_{it}_sdp_enabled")() for it in (*setters, "cudnn")}
+
+    def setter(backend: str) -> Callable[[bool], None]:
+        def choose(enabled: bool) -> None:
+            wanted[backend] = enabled
+            stands_in = wanted["cudnn"] and not wanted["math"]
+            if stands_in:
+                note(ATTENTION)
+            for name, turn in setters.items():
+                turn(wanted[name] or (stands_in and name in fused))
+
+        return choose
+
+    for backend in wanted:
+        setattr(core, f"_set_sdp_use_{backend}", setter(backend))
 
 
 def _note_cudnn_users(torch: Any) -> None:

@@ -35,7 +35,8 @@ OPERATORS = f"""{PICKS} {OVERWRITES} eq ne lt le gt ge isin isnan logical_and lo
 logical_xor bitwise_and bitwise_or bitwise_xor bitwise_not add sub mul div floor_divide remainder neg
 abs reciprocal clamp clamp_min clamp_max maximum minimum where masked_fill all any sum prod cumsum amax
 amin arange cat tril triu flip roll gather scatter scatter_add index index_select index_copy
-_index_put_impl searchsorted"""
+_index_put_impl searchsorted bucketize masked_select masked_scatter take index_fill index_add
+count_nonzero"""
 SIZED_BY_VALUES = "nonzero _unique2 unique_consecutive unique_dim bincount repeat_interleave"
 
 # Elements of an input, and of a result that is whole numbers or flags. More would slow a job down.

@@ -26,6 +26,18 @@ EXPRESSIONS = [
     # PyTorch compiles this one as it runs.
     "a[1].prod()",
     "a[:0].nonzero()",
+    "a.masked_select(flags)",
+    "a.masked_scatter(flags, a.flip(1))",
+    "a.take(a[0]).index_fill(0, a[0, 1:2], 9).index_add(0, a[0, 3:], a[1, :1])",
+    "torch.bucketize(a, a[0].sort().values).count_nonzero(1)",
+    # A number keeps its precision, whatever the tensor's type.
+    "(a.double() * 10 * 0.7).long()",
+    "a.double() + 1700000000.5",
+    "a.double() % 0.7",
+    "a.double().copy_(0.7)",
+    "a.to(torch.uint8) / 256",
+    "a.half() * 1024 / 65536",
+    "0.1 - a.double()",
     "torch.tensor(torch.equal(a, a + 0))",
 ]
 TRAINING = """
@@ -142,3 +154,27 @@ torch.linalg.solve(noise, noise[0]), torch.linalg.lstsq(noise, noise), noise.cho
     torch.python("weights = torch.ones(16 << 20); before = resident()")
     torch.python("held['weights'] = [weights.cuda() for _ in range(16)]")
     assert torch.value("resident() - before") < 64
+
+
+def test_a_script_may_trace_its_model_or_name_a_method_of_nvidias(bench):
+    torch = pytorch(bench, "--simulate", "12GiB")
+    torch.python("""
+image = torch.empty(1, 3, 8, 8, device="cuda")
+traced = torch.jit.trace(torch.nn.Conv2d(3, 4, 3).cuda(), image, check_trace=False)
+""")
+    assert torch.value("list(traced(image.repeat(2, 1, 2, 2)).shape)") == [2, 4, 14, 14]
+
+    torch.python("matrix = torch.tensor([[2.0, 0], [0, 4]]).cuda()")
+    assert torch.value("torch.linalg.svd(matrix, driver='gesvd').S.tolist()") == [4, 2]
+    assert torch.value("torch.linalg.svdvals(matrix, driver='gesvdj').tolist()") == [4, 2]
+
+    torch.python("""
+from torch.nn.attention import SDPBackend, sdpa_kernel
+heads = torch.empty(1, 2, 128, 64, device="cuda", dtype=torch.half)
+torch.backends.cuda.enable_flash_sdp(False)
+with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+""")
+    assert "own fused attention stood in" in torch.stderr()
+    enabled = "[getattr(torch.backends.cuda, it + '_sdp_enabled')() for it in ('flash', 'math')]"
+    assert torch.value(enabled) == [False, True]
