@@ -24,6 +24,7 @@ def is_right(name, found):
 
 
 @pytest.mark.clients
+@pytest.mark.timeout(900)
 def test_each_leak_is_put_down_to_its_line_and_no_twin_is_called_one(bench):
     flags = "--simulate", "rtx4090", "--limit", "1536MiB", "--trace", "--group", "set"
     command = [*under_run(*flags), PYTORCH, "-B", FOLDER / "serve.py"]
