@@ -6,7 +6,8 @@ GPU, each of the operators below runs again on the CPU. The simulated card's mem
 memory, so that reads and writes the tensors in place, and takes nothing of the card.
 
 A storage is exact, guessed, or has no value. What has none is read as a stand-in, and what is worked
-out from a stand-in or from a guess is a guess.
+out from a stand-in or from a guess is a guess. A mask that is too large to write, and alike throughout,
+becomes its own stand-in, so a check such as `isfinite(x).all()` has one answer at every size.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from vramcap_marks import Marks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
     from typing import Any
 
     from vramcap_kernels import Wrapper
@@ -37,6 +38,10 @@ abs reciprocal clamp clamp_min clamp_max maximum minimum where masked_fill all a
 amin arange cat tril triu flip roll gather scatter scatter_add index index_select index_copy
 _index_put_impl searchsorted bucketize masked_select masked_scatter take index_fill index_add
 count_nonzero"""
+# These and the pointwise operators can be run on one element in place of many that are alike.
+REDUCTIONS = "all any amax amin max min sum count_nonzero"
+# These only move the elements of their first argument.
+MOVES = "cat flip roll gather index index_select take masked_select"
 SIZED_BY_VALUES = "nonzero _unique2 unique_consecutive unique_dim bincount repeat_interleave"
 
 # Elements of an input, and of a result that is whole numbers or flags. More would slow a job down.
@@ -85,7 +90,8 @@ class Values:
         is_wanted = any(
             it.numel() <= (MOST_FLOATS if is_float(it) else MOST_WHOLE) for it in outputs
         )
-        if not (is_wanted and self.repeat_on_cpu(operator, args, kwargs, outputs)):
+        is_done = is_wanted and self.repeat_on_cpu(operator, args, kwargs, outputs)
+        if not (is_done or self.repeat_in_small(operator, args, kwargs, outputs)):
             for output in outputs if operator._schema.is_mutable else ():
                 self.marks.set(output, None)
         return result
@@ -117,16 +123,59 @@ class Values:
             return False
         return True
 
+    def repeat_in_small(self, operator: Any, args: Arguments, kwargs: Named, outputs: Any) -> bool:
+        """For whole numbers and flags that are too many to repeat, or come from too many."""
+        torch, marks, name = self.torch, self.marks, operator.overloadpacket.__name__
+        if len(outputs) != 1 or is_float(output := outputs[0]) or not output.is_cuda:
+            return False
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        if name in MOVES.split():
+            return self.move_fill(self.tensors(args[0]), output)
+        is_overwrite = name in OVERWRITES.split()
+        if not (is_overwrite or name in REDUCTIONS.split() or torch.Tag.pointwise in operator.tags):
+            return False
+        inputs = self.tensors(args[1:] if is_overwrite else args)
+        known = [it for it in inputs if marks.of(it) is not None]
+        # Counted from the last, as broadcasting does. Along the others, one element stands for all.
+        varying = {at: n for it in known for at, n in enumerate(it.shape, -it.dim()) if n != 1}
+        # A mask costs little beside values that are in memory already, however many those are.
+        most = max(
+            [MOST_WHOLE, *(it.numel() for it in known if torch.bool in (it.dtype, output.dtype))]
+        )
+        if torch.Size(varying.values()).numel() > most:
+            return False
+        try:
+            value = self.on_cpu(operator, args, kwargs, varying)
+            if name in ("sum", "count_nonzero") and not known:
+                value = value * (args[0].numel() // max(output.numel(), 1))
+            if output.numel() <= most:
+                self.store(output, value, all(map(marks.of, inputs)))
+            elif (number := value.flatten()[0]).eq(value).all():
+                marks.set_fill(output, number.item())
+            else:
+                return False
+        except (RuntimeError, IndexError):
+            return False
+        return True
+
+    def move_fill(self, sources: list[Any], output: Any) -> bool:
+        fills = {self.marks.fill_of(it) for it in sources if it.numel()}
+        if len(fills) != 1 or not all(fills):
+            return False
+        self.marks.set_fill(output, *fills)
+        return True
+
     def copy(self, run: Run, operator: Any, args: Arguments, kwargs: Named) -> Any:
         target, source = args[:2]
         if target.is_cpu and source.numel() and not self.marks.of(source):
             self.say(READ)
             # It may come back, as it does from a collective.
             self.marks.set(target, False)
-            if self.is_stale(source) and target.numel() <= MOST_WHOLE:
+            if self.is_stale(source) and (target.numel() <= MOST_WHOLE or not is_float(source)):
                 result = run()
                 try:
-                    self.view(target).fill_(is_float(source))
+                    self.view(target).fill_(self.stand_in_number(source))
                 except RuntimeError:
                     # The CPU cannot fill the narrowest types of float.
                     pass
@@ -144,7 +193,7 @@ class Values:
                 return target
             # The card's copy engine has done it, whatever the size.
             result = run()
-            if target.is_cuda:
+            if target.is_cuda and not self.move_fill([source], target):
                 self.marks.set(target, self.marks.of(source))
             return result
         return self.compute(run, operator, args, kwargs)
@@ -172,6 +221,11 @@ class Values:
         is_exact = all(map(self.marks.of, self.tensors(args)))
         if not is_exact:
             self.say(SIZED)
+        if operator.overloadpacket.__name__ == "nonzero" and self.is_large_fill(args[0]):
+            # Its indices would take many times the mask's size in the host's memory.
+            output = kwargs.get("out", args[0].new_empty(0, dtype=self.torch.int64))
+            self.marks.set(output.resize_(args[0].numel(), args[0].dim()), None)
+            return output
         values = self.tensors(self.on_cpu(operator, args, kwargs))
         outputs = self.tensors(list(kwargs.values())) or [
             args[0].new_empty(0, dtype=it.dtype) for it in values
@@ -180,8 +234,13 @@ class Values:
             self.store(output.resize_(value.shape), value, is_exact)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def on_cpu(self, operator: Any, args: Arguments, kwargs: Named) -> Any:
-        """Changes none of the arguments."""
+    def is_large_fill(self, tensor: Any) -> bool:
+        return bool(self.marks.fill_of(tensor)) and tensor.numel() > MOST_WHOLE
+
+    def on_cpu(
+        self, operator: Any, args: Arguments, kwargs: Named, whole: Container[int] | None = None
+    ) -> Any:
+        """Changes none of the arguments. Given `whole`, it cuts every other dimension down to 1."""
         is_pick = operator.overloadpacket.__name__ in PICKS.split()
 
         def value(it: Any) -> Any:
@@ -189,7 +248,10 @@ class Values:
                 return [value(item) for item in it]
             if not isinstance(it, self.torch.Tensor):
                 return it
-            return self.stand_in(it, is_pick) if self.marks.of(it) is None else self.view(it)
+            seen = self.stand_in(it, is_pick) if self.marks.of(it) is None else self.view(it)
+            if whole is None:
+                return seen
+            return seen[tuple(slice(None if at in whole else 1) for at in range(-it.dim(), 0))]
 
         def output(it: Any) -> Any:
             is_tensor = isinstance(it, self.torch.Tensor)
@@ -201,14 +263,19 @@ class Values:
         return operator(first, *rest, **{name: output(it) for name, it in kwargs.items()})
 
     def stand_in(self, tensor: Any, is_pick: bool = False) -> Any:
-        """A number is 1, which is finite and safe to divide by. A whole number is 0, a valid index."""
         torch, shape = self.torch, tensor.shape
         if is_pick and is_float(tensor) and shape:
             # The token that ends a text lies at one end of a vocabulary. A pick from well inside
             # lets `generate` run to its longest, and one off the middle does so with beams too.
             place = torch.arange(shape[-1], device="cpu")
             return (place - 0.41 * shape[-1]).abs().neg().to(tensor.dtype).expand(shape)
-        return torch.full((), is_float(tensor), dtype=tensor.dtype, device="cpu").expand(shape)
+        number = self.stand_in_number(tensor)
+        return torch.full((), number, dtype=tensor.dtype, device="cpu").expand(shape)
+
+    def stand_in_number(self, tensor: Any) -> int:
+        """A number is 1, which is finite and safe to divide by. A whole number is 0, a valid index,
+        unless it is known to be another."""
+        return 1 if is_float(tensor) else self.marks.fill_of(tensor)
 
     def view(self, tensor: Any) -> Any:
         """The same memory, as a tensor on the CPU."""

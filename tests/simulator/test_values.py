@@ -178,3 +178,37 @@ with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
     assert "own fused attention stood in" in torch.stderr()
     enabled = "[getattr(torch.backends.cuda, it + '_sdp_enabled')() for it in ('flash', 'math')]"
     assert torch.value(enabled) == [False, True]
+
+
+# `x` is a matrix of numbers that no kernel computed, and `ids` one of true whole numbers.
+CHECKS = {
+    "x.isfinite().all()": True,
+    "x.isnan().any()": False,
+    "(x == x).all(-1).all()": True,
+    "(x > 0).clone().t().contiguous().long().min()": 1,
+    "(x > 0).sum() == x.numel()": True,
+    "(x > 0).cpu().all()": True,
+    "torch.cat([x > 0, x < 2]).flip(0).all()": True,
+    "(x > 0).logical_and_(x < 0).any()": False,
+    "(x > 0).masked_fill_(x > 0, False).any()": False,
+    "torch.where(x > 0, 7, 3).max()": 7,
+    "((x > 0) & (ids[0] >= 0)).all()": True,
+    "torch.ones_like(x, dtype=torch.bool).all()": True,
+    "torch.tensor(len(x[x > 0]) == x.numel())": True,
+    "(ids >= 0).all()": True,
+    "(ids > 0).all()": False,
+    "(ids == 5).sum() == len(ids)": True,
+}
+
+
+def test_a_check_has_the_same_answer_at_every_size(bench):
+    torch = pytorch(bench, "--simulate", "12GiB")
+    # Below both of the hook's bounds, above the one for results, and above the one for inputs.
+    for rows in (2, 33, 525):
+        torch.python(f"""
+x = torch.randn({rows}, 32000, device="cuda")
+ids = torch.arange(32000, dtype=torch.int16).repeat({rows}, 1).cuda()
+torch.distributions.Categorical(logits=x).sample()
+torch.distributions.Normal(x, x.exp()).rsample()
+""")
+        assert {it: torch.value(f"({it}).item()") for it in CHECKS} == CHECKS, rows
