@@ -1,17 +1,21 @@
 //! `vramcap set`: a change to a living group's budget.
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use vramcap_core::group::{self, Ask, Entrant, Queue, Unread};
+use vramcap_core::history::LimitHistory;
 use vramcap_core::ledger::{CardEntry, Chain, Ledger};
-use vramcap_core::settings::{Budget, Key, Origin, Settings, UserBudget};
-use vramcap_core::units::{Human, Identity, Label, PerDevice};
+use vramcap_core::settings::{Budget, Key, Limits, Origin, Settings, UserBudget};
+use vramcap_core::store::StateDir;
+use vramcap_core::units::{Human, Identity, Label, PerDevice, lineage};
 
 use crate::cards::Reader;
 use crate::exit::NO_ROOM;
 use crate::flags::{KeySet, SettingFlags};
+use crate::monitor::above::Above;
 use crate::monitor::snapshot::Group;
 use crate::monitor::{self, Whereabouts, table};
 use crate::queue;
@@ -79,9 +83,10 @@ impl Set {
         }
         monitor::open(&settings.state_dir, name)?;
         (settings.group, settings.from_run.nests) = (Some(name.into()), Vec::new());
+        let policy = UserBudget::load()?;
         let chain = group::enter(
             &settings,
-            &UserBudget::load()?,
+            &policy,
             (Entrant::Other, &Label::default()),
             drop,
         )?;
@@ -89,7 +94,10 @@ impl Set {
             return Ok(NO_ROOM.into());
         }
 
-        let group = Group::of(chain.own_group())?;
+        tell_the_groups_inside(&settings.state_dir, name, &policy);
+        let above = Above::of(&settings.state_dir, name, Some(&policy));
+        let group = Group::of(chain.own_group(), &above)?;
+        warn_of_stricter_budgets(&asked, &group, &above, &policy.user);
         warn_of_unknown_devices(&asked, chain.own_group());
         for device in group
             .devices
@@ -186,6 +194,54 @@ fn cards_to_set(chain: &Chain, sizes: &PerDevice, mut visible: Vec<Identity>) ->
         own.is_empty() || (is_named(card) && !own.iter().any(|it| it.uuid == card.uuid))
     });
     [own, visible].concat()
+}
+
+/// Their idle members would not note the change, and a report is made from one ledger alone.
+fn tell_the_groups_inside(state_dir: &Path, name: &str, policy: &UserBudget) {
+    let folder = StateDir::new(state_dir);
+    let mut names = folder.group_names().unwrap_or_default();
+    names.retain(|it| lineage(it).any(|it| it == name));
+    for inner in names {
+        let above = Above::of(state_dir, &inner, Some(policy));
+        if let (Ok(ledger), Some(budgets)) = (monitor::open(state_dir, &inner), above.budgets()) {
+            for card in ledger.cards().all() {
+                let limits = Limits::within(budgets.iter().copied(), &card.identity());
+                LimitHistory(card).note_limits_above(&limits);
+            }
+        }
+    }
+}
+
+fn warn_of_stricter_budgets(asked: &Budget, group: &Group, above: &Above, user: &str) {
+    let of_parents = above.parents.iter().map(|(ledger, budget)| {
+        let name = ledger.name().unwrap_or_default();
+        (format!("group {name:?}"), budget)
+    });
+    let of_user = above.of_user.iter().map(|it| (format!("user {user}"), it));
+    for (whose, budget) in of_parents.chain(of_user) {
+        for (key, sizes) in asked.given() {
+            let Some((_, theirs)) = budget.given().find(|it| it.0 == key) else {
+                continue;
+            };
+            let mut cards: Vec<_> = group.devices.iter().map(|it| it.identity()).collect();
+            // Plain sizes can be compared before any card is known.
+            if !sizes.depends_on_the_card() && !theirs.depends_on_the_card() {
+                cards.push(Identity::default());
+            }
+            let is_looser = |card: &Identity| {
+                let looser = budget.limits(card).loosened_by(asked, card);
+                budget.covers(key, card) && looser.contains(&key)
+            };
+            if cards.iter().any(is_looser) {
+                say(format_args!(
+                    "--{} {} has no effect beyond the stricter {} of {whose}, which still holds",
+                    key.flag(),
+                    asked.spell(key),
+                    budget.spell(key),
+                ));
+            }
+        }
+    }
 }
 
 /// Only a warning: a member may yet come to use the device.

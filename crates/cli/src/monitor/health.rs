@@ -8,8 +8,9 @@ use vramcap_core::history::{LONGEST_WINDOW_S, Refusals, grower};
 use vramcap_core::ledger::{CardEntry, Ledger};
 use vramcap_core::units::Human;
 use vramcap_report::verdict::final_refusals;
-use vramcap_report::{RefusalGroup, Report, Snapshot};
+use vramcap_report::{RefusalGroup, Report};
 
+use super::above::Above;
 use super::forecast;
 use super::snapshot::Group;
 use crate::flags::durations::{self, parse_timeout};
@@ -113,8 +114,8 @@ impl Rule {
             .collect()
     }
 
-    pub fn examine(&self, ledger: &Ledger) -> anyhow::Result<Checkup> {
-        let group = Group::of(ledger)?;
+    pub fn examine(&self, ledger: &Ledger, above: &Above) -> anyhow::Result<Checkup> {
+        let group = Group::of(ledger, above)?;
         let unrecovered_seconds = Refusals(ledger).unrecovered_seconds(self.window);
         let complaint = if unrecovered_seconds >= self.refusals.into() {
             Some(format!(
@@ -123,7 +124,8 @@ impl Rule {
                 latest_refusal(ledger).unwrap_or_default()
             ))
         } else {
-            self.overfull(&group).or_else(|| self.filling(ledger))
+            self.overfull(&group)
+                .or_else(|| self.filling(ledger, &group))
         };
         let grower = grower(ledger).filter(|_| group.members.len() > 1);
         let complaint = complaint.map(|reason| match grower {
@@ -143,10 +145,11 @@ impl Rule {
         })
     }
 
-    fn filling(&self, ledger: &Ledger) -> Option<String> {
+    fn filling(&self, ledger: &Ledger, group: &Group) -> Option<String> {
         let within = self.full_within?;
         ledger.cards().all().into_iter().find_map(|card| {
-            let (rate, device) = (forecast::rate(card)?, Snapshot::of(card).ok()?);
+            let (rate, uuid) = (forecast::rate(card)?, card.identity().uuid);
+            let device = group.devices.iter().find(|it| it.uuid == uuid)?;
             let seconds = device.limit.saturating_sub(device.used) as f64 / rate;
             (seconds <= within.as_secs_f64()).then(|| {
                 format!(

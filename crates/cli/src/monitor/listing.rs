@@ -13,6 +13,7 @@ use vramcap_core::store::{ROOT, StateDir, state_dirs_of_all_users};
 use vramcap_core::units::{abridged, check_group_name, printable};
 use vramcap_core::{group, os};
 
+use super::above::Above;
 use super::health::{Checkup, Rule};
 use super::machine::{self, InLine, Share};
 use super::snapshot::Waiting;
@@ -120,12 +121,13 @@ impl Reader {
 
     /// The group named `only`, or else every living one.
     pub fn look(&self, only: Option<&str>) -> Result<Listing> {
+        let policy = UserBudget::load();
         let mut listing = if self.all_users {
             self.of_everybody(only)
         } else {
-            self.own(only)?
+            self.own(only, policy.as_ref().ok())?
         };
-        self.add_the_machine(&mut listing);
+        self.add_the_machine(&mut listing, &policy.unwrap_or_default());
         if only.is_some() {
             listing.groups.iter_mut().for_each(Checkup::expect_a_worker);
         }
@@ -151,10 +153,9 @@ impl Reader {
     }
 
     /// Adds what the notices say, which has no names but the users'.
-    fn add_the_machine(&self, listing: &mut Listing) {
-        let policy = UserBudget::load().unwrap_or_default();
-        let root = self.own_root(&policy);
-        let mut scene = Scene::from_outside(root.as_ref(), &policy);
+    fn add_the_machine(&self, listing: &mut Listing, policy: &UserBudget) {
+        let root = self.own_root(policy);
+        let mut scene = Scene::from_outside(root.as_ref(), policy);
         // Somebody else's simulated cards are no part of this machine.
         let mut known: Vec<String> = root
             .iter()
@@ -206,18 +207,19 @@ impl Reader {
         });
     }
 
-    fn own(&self, only: Option<&str>) -> Result<Listing> {
-        let (user, policy) = (
-            os::user_name(os::user_id()),
-            UserBudget::load().unwrap_or_default(),
-        );
+    /// With no `known_policy`, the machine's could not be read.
+    fn own(&self, only: Option<&str>, known_policy: Option<&UserBudget>) -> Result<Listing> {
+        let user = os::user_name(os::user_id());
+        let policy = known_policy.cloned().unwrap_or_default();
         let root = self.own_root(&policy);
         let waiters = root
             .iter()
             .flat_map(|it| Queue(it).waiters())
             .collect::<Vec<_>>();
         let examine = |ledger: Ledger| {
-            let mut found = self.rule.examine(&ledger)?;
+            let name = ledger.name().unwrap_or_default();
+            let above = Above::of(&self.settings.state_dir, name, known_policy);
+            let mut found = self.rule.examine(&ledger, &above)?;
             let own = waiters
                 .iter()
                 .zip(1..)

@@ -1,6 +1,7 @@
 //! Looking at living groups from outside. A reader is no member: it takes no lock, and keeps no
 //! group alive.
 
+pub mod above;
 mod forecast;
 pub mod health;
 pub mod http;

@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use vramcap_core::history::History;
 use vramcap_core::ledger::{self, CardEntry, Ledger};
+use vramcap_core::settings::Limits;
 use vramcap_core::store::StoreError;
 use vramcap_core::units::BytesByKind;
 use vramcap_report::Snapshot;
+
+use super::above::Above;
 
 #[derive(Serialize, Deserialize)]
 pub struct Group {
@@ -68,10 +71,16 @@ pub struct Holding {
 
 impl Group {
     /// An error means that the ledger is damaged.
-    pub fn of(ledger: &Ledger) -> Result<Self, StoreError> {
+    pub fn of(ledger: &Ledger, above: &Above) -> Result<Self, StoreError> {
         let budget = ledger.budget().in_force()?;
         let cards = ledger.cards().all();
-        let devices = cards.iter().map(|card| Snapshot::of(*card));
+        let devices = cards.iter().map(|card| match above.budgets() {
+            Some(above) => {
+                let limits = Limits::within(above.into_iter().chain([&budget]), &card.identity());
+                Ok(Snapshot::under(*card, &limits))
+            }
+            None => Snapshot::of(*card),
+        });
         let devices = devices.collect::<Result<Vec<_>, _>>()?;
         let mut members: Vec<Member> = ledger
             .members()

@@ -44,7 +44,7 @@ impl<'a> LimitHistory<'a> {
         Ok(Limits::within([&own, &above], &self.0.identity()))
     }
 
-    /// A member tells what the levels above come to, which a reader of this ledger cannot see.
+    /// A member or a `set` tells what the levels above come to, which this ledger does not show.
     pub fn note_limits_above(self, above: &Limits) {
         let sizes = [above.limit, above.headroom, above.advertise, above.spill];
         for (word, size) in self.stored().above.iter().zip(sizes) {

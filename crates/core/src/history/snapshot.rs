@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::history::records::OverheadMethod;
 use crate::history::{LimitHistory, Peaks, Refusals};
 use crate::ledger::CardEntry;
+use crate::settings::Limits;
 use crate::store::StoreError;
 use crate::units::{BytesByKind, Identity};
 
@@ -45,10 +46,14 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// With the limits above the group as a member last noted them.
     pub fn of(card: CardEntry) -> Result<Self, StoreError> {
+        Ok(Self::under(card, &LimitHistory(card).limits()?))
+    }
+
+    pub fn under(card: CardEntry, limits: &Limits) -> Self {
         let (identity, kinds, shown) = (card.identity(), card.by_kind(), LimitHistory(card));
-        let limits = shown.limits()?;
-        Ok(Self {
+        Self {
             uuid: identity.uuid,
             index: identity.index,
             name: identity.name,
@@ -56,7 +61,7 @@ impl Snapshot {
             integrated: identity.is_integrated,
             capped: limits.is_capped(),
             limit: limits.ceiling(),
-            total: shown.total(&limits),
+            total: shown.total(limits),
             headroom: limits.headroom,
             reserve: shown.reserve(),
             others: shown.others(),
@@ -69,7 +74,7 @@ impl Snapshot {
             spilled_peak: Peaks(card).spilled(),
             refusals: Refusals::count_on(card),
             largest_refused: Refusals::largest_on(card),
-        })
+        }
     }
 
     pub fn identity(&self) -> Identity {
