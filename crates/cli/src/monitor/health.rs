@@ -8,10 +8,11 @@ use vramcap_core::history::{LONGEST_WINDOW_S, Refusals, grower};
 use vramcap_core::ledger::{CardEntry, Ledger};
 use vramcap_core::units::Human;
 use vramcap_report::verdict::final_refusals;
-use vramcap_report::{RefusalGroup, Report};
+use vramcap_report::{RefusalGroup, Report, Snapshot};
 
 use super::above::Above;
 use super::forecast;
+use super::reach::{Around, Reach};
 use super::snapshot::Group;
 use crate::flags::durations::{self, parse_timeout};
 use vramcap_report::verdict::text::{Span, asked, holder, member};
@@ -26,10 +27,10 @@ pub struct Rule {
     /// How far back to look: 90, 90s, 5m or 1h
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_window)]
     window: u64,
-    /// Also unhealthy while a device's use is above this share of its limit
+    /// Also unhealthy while a device's use is above this share of what the group can have
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     above: Option<f64>,
-    /// Also unhealthy when steady growth would reach the limit this soon: 90s, 10m or 2h
+    /// Also unhealthy when steady growth would use up the room this soon: 90s, 10m or 2h
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     full_within: Option<Duration>,
 }
@@ -114,7 +115,12 @@ impl Rule {
             .collect()
     }
 
-    pub fn examine(&self, ledger: &Ledger, above: &Above) -> anyhow::Result<Checkup> {
+    pub fn examine(
+        &self,
+        ledger: &Ledger,
+        above: &Above,
+        around: &Around,
+    ) -> anyhow::Result<Checkup> {
         let group = Group::of(ledger, above)?;
         let unrecovered_seconds = Refusals(ledger).unrecovered_seconds(self.window);
         let complaint = if unrecovered_seconds >= self.refusals.into() {
@@ -124,8 +130,7 @@ impl Rule {
                 latest_refusal(ledger).unwrap_or_default()
             ))
         } else {
-            self.overfull(&group)
-                .or_else(|| self.filling(ledger, &group))
+            self.short_of_room(ledger, &group, above, around)
         };
         let grower = grower(ledger).filter(|_| group.members.len() > 1);
         let complaint = complaint.map(|reason| match grower {
@@ -145,34 +150,62 @@ impl Rule {
         })
     }
 
-    fn filling(&self, ledger: &Ledger, group: &Group) -> Option<String> {
-        let within = self.full_within?;
-        ledger.cards().all().into_iter().find_map(|card| {
-            let (rate, uuid) = (forecast::rate(card)?, card.identity().uuid);
-            let device = group.devices.iter().find(|it| it.uuid == uuid)?;
-            let seconds = device.limit.saturating_sub(device.used) as f64 / rate;
-            (seconds <= within.as_secs_f64()).then(|| {
-                format!(
-                    "use grows by {} a second, and will reach the limit of {} on device {} in {}",
-                    Human(rate as u64),
-                    Human(device.limit),
-                    device.index,
-                    Span((1000.0 * seconds) as u64)
-                )
-            })
+    /// Whether it asks how much room is left, which takes a look at the cards.
+    pub fn weighs_room(&self) -> bool {
+        self.above.is_some() || self.full_within.is_some()
+    }
+
+    fn filling(&self, card: CardEntry, device: &Snapshot, reach: &Reach) -> Option<String> {
+        let (within, rate) = (self.full_within?, forecast::rate(card)?);
+        let seconds = reach.bytes.saturating_sub(device.used) as f64 / rate;
+        let end = match &reach.place {
+            Some(place) => format!("the {} that is left for it {place},", Human(reach.bytes)),
+            None => format!("the limit of {}", Human(reach.bytes)),
+        };
+        (seconds <= within.as_secs_f64()).then(|| {
+            format!(
+                "use grows by {} a second, and will reach {end} on device {} in {}",
+                Human(rate as u64),
+                device.index,
+                Span((1000.0 * seconds) as u64)
+            )
         })
     }
 
-    fn overfull(&self, group: &Group) -> Option<String> {
+    fn overfull(&self, device: &Snapshot, reach: &Reach) -> Option<String> {
         let above = self.above?;
-        let mut devices = group.devices.iter();
-        let device = devices.find(|device| device.percent_used() > above)?;
-        Some(format!(
-            "use is above {above}%: {} of {} on device {}",
-            Human(device.used),
-            Human(device.limit),
-            device.index
-        ))
+        let (percent, why) = match &reach.place {
+            Some(place) => (
+                100.0 * device.used as f64 / reach.bytes.max(1) as f64,
+                format!(", which is all that is left for it {place}"),
+            ),
+            None => (device.percent_used(), String::new()),
+        };
+        (percent > above).then(|| {
+            format!(
+                "use is above {above}%: {} of {} on device {}{why}",
+                Human(device.used),
+                Human(reach.bytes),
+                device.index
+            )
+        })
+    }
+
+    fn short_of_room(
+        &self,
+        ledger: &Ledger,
+        group: &Group,
+        above: &Above,
+        around: &Around,
+    ) -> Option<String> {
+        let cards = self.weighs_room().then(|| ledger.cards().all())?;
+        cards.into_iter().find_map(|card| {
+            let uuid = card.identity().uuid;
+            let device = group.devices.iter().find(|it| it.uuid == uuid)?;
+            let reach = around.reach(card, device, above);
+            self.overfull(device, &reach)
+                .or_else(|| self.filling(card, device, &reach))
+        })
     }
 }
 

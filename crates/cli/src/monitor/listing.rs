@@ -1,6 +1,6 @@
 //! Everything that can be seen of one user's groups, or as root of every user's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +16,7 @@ use vramcap_core::{group, os};
 use super::above::Above;
 use super::health::{Checkup, Rule};
 use super::machine::{self, InLine, Share};
+use super::reach::{Around, Gauge};
 use super::snapshot::Waiting;
 use super::users;
 
@@ -104,6 +105,7 @@ pub struct Reader {
     is_state_dir_given: bool,
     pub all_users: bool,
     rule: Rule,
+    gauge: Gauge,
 }
 
 impl Reader {
@@ -116,6 +118,7 @@ impl Reader {
             settings,
             all_users,
             rule: rule.checked()?,
+            gauge: Gauge::new(),
         })
     }
 
@@ -216,10 +219,12 @@ impl Reader {
             .iter()
             .flat_map(|it| Queue(it).waiters())
             .collect::<Vec<_>>();
+        let ledgers = super::open_each(&self.settings.state_dir, only)?;
+        let around = self.around(&ledgers, root.as_ref(), &policy);
         let examine = |ledger: Ledger| {
             let name = ledger.name().unwrap_or_default();
             let above = Above::of(&self.settings.state_dir, name, known_policy);
-            let mut found = self.rule.examine(&ledger, &above)?;
+            let mut found = self.rule.examine(&ledger, &above, &around)?;
             let own = waiters
                 .iter()
                 .zip(1..)
@@ -242,7 +247,7 @@ impl Reader {
             Ok(found)
         };
         let mut listing = Listing::default();
-        for (name, ledger) in super::open_each(&self.settings.state_dir, only)? {
+        for (name, ledger) in ledgers {
             match ledger.and_then(examine) {
                 Ok(found) => listing.groups.push(found),
                 Err(error) => listing.unreadable.push(Unreadable {
@@ -275,6 +280,26 @@ impl Reader {
             ..User::default()
         });
         Ok(listing)
+    }
+
+    fn around(
+        &self,
+        ledgers: &[(String, Result<Ledger>)],
+        root: Option<&Ledger>,
+        policy: &UserBudget,
+    ) -> Around {
+        if !self.rule.weighs_room() {
+            return Around::default();
+        }
+        let cards = ledgers
+            .iter()
+            .flat_map(|it| &it.1)
+            .flat_map(|it| it.cards().all());
+        let uuids: BTreeSet<String> = cards.map(|it| it.identity().uuid).collect();
+        // The slow one first, so that the two are close in time.
+        let free = self.gauge.free(uuids.into_iter().collect());
+        let scene = Scene::from_outside(root, policy);
+        Around { scene, free }
     }
 
     fn of_everybody(&self, only: Option<&str>) -> Listing {

@@ -8,6 +8,7 @@ pub mod http;
 pub mod listing;
 pub mod machine;
 pub mod metrics;
+mod reach;
 pub mod screen;
 pub mod snapshot;
 pub mod table;
