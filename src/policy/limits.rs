@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tracing::{error, info, warn};
 use vramcap_core::account::Membership;
 use vramcap_core::history::{History, LimitHistory};
-use vramcap_core::ledger::{Ceilings, InForce, Link, Role};
+use vramcap_core::ledger::{Ceilings, InForce, Link};
 use vramcap_core::overhead::PLAUSIBLE;
 use vramcap_core::rule::Room;
 use vramcap_core::settings::{Budget, FromRun, Key, Limits, Settings, warnings};
@@ -53,11 +53,7 @@ impl Budgets {
         member: &'static Membership,
         contexts: &'static Contexts,
     ) -> Result<Self, StoreError> {
-        let mut asked = [&settings.enclosing, &[settings.budget.clone()][..]].concat();
-        for group in member.chain().with_role(Role::Group) {
-            let founding = group.budget().founding()?;
-            asked = asked.iter().map(|it| it.beyond(&founding)).collect();
-        }
+        let asked = member.chain().asked_by(settings)?;
         Ok(Self {
             from_run: &settings.from_run,
             member,
@@ -195,10 +191,7 @@ impl Budgets {
             .chain()
             .in_force(&self.of_links(), asked, &card.identity());
         for (key, value) in in_force.ignored.iter().filter(|_| is_first) {
-            let key = key.name();
-            warn!(
-                "{key} {value} has no effect: the group's is stricter, and only `vramcap set` can loosen that"
-            );
+            warn!("{}", warnings::on_ignored(*key, value));
         }
         for (entry, above) in card.account.entries().zip(&in_force.above) {
             LimitHistory(entry).note_limits_above(above);

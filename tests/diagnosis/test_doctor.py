@@ -160,3 +160,40 @@ def test_with_no_gpu_it_says_so_plainly(bench):
 def test_simulate_needs_no_driver(bench):
     ran = bench.vramcap("doctor", "--simulate", "6GiB", env=bench.base)
     assert ran.returncode == 0 and "6 GiB" in ran.stdout and "simulated card" in ran.stdout
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--group nb --limit 8GiB",
+        "--group nb/alice",
+        "--group living --limit 8GiB --headroom 10GiB",
+        "--group living/a",
+    ],
+)
+def test_the_limit_and_the_warnings_are_those_of_run(bench, flags):
+    (bench.folder / "own.toml").write_text('[group.nb]\nlimit = "4GiB"')
+    bench.capped(group="living", limit="3GiB").alloc(GIB)
+    flags = ["--config", bench.folder / "own.toml", "--spill", "off", *flags.split()]
+    found = doctor(bench, *flags)
+    program = bench.under_run(*flags)
+    assert found["devices"][0]["shown"] == program.info()[1]
+    assert [f"vramcap: {it}" for it in found["warnings"]] == program.stderr().splitlines()
+
+
+def test_a_limit_for_a_card_that_is_not_there_is_a_problem(bench):
+    bench.configure(sim_cards="12GiB,8GiB")
+    said = bench.vramcap("doctor", "--limit", "3=4GiB", "--spill", "off")
+    assert said.returncode == 1 and "The cap holds" not in said.stdout
+    assert "limit names device 3, and there is none such" in said.stdout
+    hidden = doctor(bench, "--limit", "0=4GiB,1=4GiB", "--spill", "off", CUDA_VISIBLE_DEVICES="0")
+    assert hidden["warnings"] == hidden["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("overhead", "charge"), [("auto", "up to 320 MiB for its launches"), ("400MiB", "400MiB")]
+)
+def test_it_says_what_a_context_is_charged_on_wsl(bench, overhead, charge):
+    flags = "--simulate", "rtx5070-wsl", "--overhead", overhead, "--spill", "off"
+    said = bench.vramcap("doctor", *flags, env=bench.base).stdout
+    assert f"is charged {charge}" in said and "uncharged" not in said

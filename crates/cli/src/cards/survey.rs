@@ -28,6 +28,8 @@ pub struct Survey {
     pub wsl: bool,
     /// In CUDA's order.
     pub cards: Vec<Card>,
+    /// The index and UUID of each card that NVML has, whether CUDA can see it or not.
+    pub installed: Option<Vec<(u32, String)>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +92,10 @@ pub fn take() -> Result<Survey> {
         simulated: cuda.is_simulated(),
         wsl: mapped.iter().any(|it| is_of_wsl(it)),
         cards: cards.collect::<Result<_>>()?,
+        installed: nvml.as_ref().map(|nvml| {
+            let names = |it: Device| it.index().zip(it.uuid());
+            nvml.devices().filter_map(names).collect()
+        }),
     })
 }
 

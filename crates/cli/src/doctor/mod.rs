@@ -2,6 +2,7 @@
 
 mod experiments;
 mod probe;
+mod prospect;
 pub mod text;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,6 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Serialize;
 use vramcap_core::os::{self, host_memory};
-use vramcap_core::settings::Limits;
 use vramcap_core::settings::{
     Key, SYSTEM_FILE, Settings, SettingsError, UserBudget, default_state_dir,
 };
@@ -26,6 +26,7 @@ use crate::monitor::versions::other_versions;
 use experiments::{Answer, Experiments};
 pub use probe::Probe;
 use probe::{CAP, Route, RouteAnswer, SpillKind};
+use prospect::Prospect;
 use vramcap_report::verdict::HEADROOM;
 use vramcap_report::verdict::text::OUT_OF_MEMORY;
 
@@ -35,6 +36,8 @@ const MPS_LIMIT: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 pub struct Findings {
     /// What is wrong; empty when the cap can be relied on here.
     pub problems: Vec<String>,
+    /// What a job with these settings would be told.
+    warnings: Vec<String>,
     driver: Option<Driver>,
     devices: Vec<Device>,
     mps_limit: Option<String>,
@@ -160,6 +163,11 @@ impl Findings {
         settings: Option<&Settings>,
         policy: &UserBudget,
     ) -> Result<()> {
+        let prospect = settings.and_then(|settings| {
+            let found = Prospect::of(settings, policy, &survey);
+            let tell = |error| format!("What a job would get cannot be told: {error:#}");
+            found.map_err(|it| self.warnings.push(tell(it))).ok()
+        });
         self.driver = Some(Driver {
             library: survey.library,
             version: survey.version,
@@ -167,8 +175,17 @@ impl Findings {
             simulated: survey.simulated,
             wsl: survey.wsl,
         });
-        let describe = |card| Device::of(card, survey.wsl, settings, policy);
+        let describe = |card| Device::of(card, survey.wsl, prospect.as_ref());
         self.devices = survey.cards.into_iter().map(describe).collect();
+        if let Some(prospect) = prospect {
+            if prospect.names_a_card() && self.devices.iter().all(|it| it.limit.is_none()) {
+                self.problems.push(
+                    "These settings name a device, and cap none of the GPUs that CUDA can see"
+                        .into(),
+                );
+            }
+            self.warnings = prospect.warnings;
+        }
         for Device { card, .. } in &self.devices {
             let identity = card.identity();
             let sum = policy
@@ -246,19 +263,17 @@ impl Findings {
 }
 
 impl Device {
-    fn of(card: Card, wsl: bool, settings: Option<&Settings>, policy: &UserBudget) -> Self {
+    fn of(card: Card, wsl: bool, prospect: Option<&Prospect>) -> Self {
         let others = card.others.unwrap_or(0);
-        let budgets = settings.map(|it| [it.budget.clone(), policy.budget.clone()]);
-        let limits = budgets.map(|budgets| Limits::within(&budgets, &card.identity()));
-        let limits = limits.filter(|limits| limits.is_capped());
+        let (limit, shown) = prospect.and_then(|it| it.on(&card)).unzip();
         Self {
             // Windows can take memory at any time, even if it holds little now.
             suggested_headroom: match card.integrated {
                 true => Some((card.total / 16).next_multiple_of(GIB)),
                 false => (wsl || others >= HEADROOM / 4).then_some(HEADROOM),
             },
-            limit: limits.map(|limits| limits.ceiling()),
-            shown: limits.map(|limits| limits.total(others)),
+            limit,
+            shown,
             per_process_figure: None,
             card,
         }

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use vramcap_core::settings::SYSTEM_FILE;
+use vramcap_core::overhead::LAUNCH_ALLOWANCE;
+use vramcap_core::settings::{Key, SYSTEM_FILE};
 use vramcap_core::units::printable;
 use vramcap_core::units::{Human, Size};
 
@@ -11,8 +12,14 @@ use super::{CAP, Device, Driver, Findings, MPS_LIMIT, SpillFinding, Status, name
 pub fn write(out: &mut impl Write, found: &Findings) -> io::Result<()> {
     let mut sections = Vec::new();
     sections.extend(found.driver.iter().map(|it| driver(it, found)));
-    sections.extend(found.devices.iter().map(device));
-    sections.extend([routes(found), spill(found), settings(found), policy(found)]);
+    sections.extend(found.devices.iter().map(|it| device(it, found)));
+    sections.extend([
+        routes(found),
+        spill(found),
+        settings(found),
+        policy(found),
+        warnings(found),
+    ]);
     for lines in sections.iter().filter(|lines| lines.len() > 1) {
         writeln!(out, "{}", printable(&lines[0]))?;
         for line in &lines[1..] {
@@ -47,7 +54,7 @@ fn driver(driver: &Driver, found: &Findings) -> Vec<String> {
         .collect()
 }
 
-fn device(device: &Device) -> Vec<String> {
+fn device(device: &Device, found: &Findings) -> Vec<String> {
     let card = &device.card;
     let others = match card.others {
         Some(bytes) => format!("Other programs hold {} now", Human(bytes)),
@@ -77,16 +84,30 @@ fn device(device: &Device) -> Vec<String> {
             "NVIDIA's own limit of {limit} applies to this cgroup as well."
         ));
     }
-    lines.extend(device.per_process_figure.map(|trusted| {
-        if trusted {
-            "NVML's per-process figure is trusted, so all of the driver's overhead is charged."
-        } else {
-            "No trusted per-process figure: contexts and modules are measured as they load, and \
-             what the driver takes later goes uncharged."
+    let overhead = found
+        .settings
+        .iter()
+        .find(|it| it.name == Key::Overhead.name());
+    let fixed = overhead
+        .and_then(|it| it.value.as_ref())
+        .filter(|it| *it != "auto");
+    lines.extend(device.per_process_figure.map(|trusted| match fixed {
+        Some(size) => format!("Each context is charged {size}, whatever the driver really takes."),
+        None if trusted => {
+            "NVML's per-process figure is trusted, so all of the driver's overhead is charged.".into()
         }
-        .into()
+        None => format!(
+            "No trusted per-process figure: contexts and modules are measured as they load, and \
+             each context that has code is charged up to {} for its launches.",
+            Human(LAUNCH_ALLOWANCE)
+        ),
     }));
     lines
+}
+
+fn warnings(found: &Findings) -> Vec<String> {
+    let title = "Warnings, for a job with these settings that uses every GPU".into();
+    [vec![title], found.warnings.clone()].concat()
 }
 
 fn routes(found: &Findings) -> Vec<String> {

@@ -23,6 +23,7 @@ use vramcap_core::{group, os};
 use vramcap_report::{Exit, Report, SIMULATED};
 
 pub use hook::Hook;
+pub use nesting::settle;
 pub use simulate::Simulate;
 
 use crate::cards::Reader;

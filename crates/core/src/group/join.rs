@@ -115,7 +115,10 @@ fn enter_as_told(
     let state_dir = StateDir::new(former_user.map_or(&settings.state_dir, |_| &default));
     let mut links = match (&settings.group, former_user) {
         (Some(name), Some(former)) => ask_for(settings, ChangedUser(name.clone(), former, user))?,
-        (Some(name), None) => groups(settings, policy, (&state_dir, name), &warn)?,
+        (Some(name), None) => {
+            let join = |name: &str, budget: &Budget| state_dir.join(name, budget);
+            groups(settings, policy, (name, join), &warn)?
+        }
         (None, _) => {
             let private = Store::private(settings.founding_budget())?;
             vec![Link::new(private, Role::Group)]
@@ -167,21 +170,50 @@ fn inherited(settings: &Settings, name: &str) -> Result<Option<Budget>, StoreErr
         .transpose()
 }
 
+/// The groups that a job with these settings would be in if it began now, under the user's budget.
+/// Nothing is joined or made: a group that is not living is a private stand-in.
+pub fn foresee(
+    settings: &Settings,
+    policy: &UserBudget,
+    warn: impl Fn(String),
+) -> Result<Chain, StoreError> {
+    let state_dir = StateDir::new(&settings.state_dir);
+    let look = |name: &str, budget: &Budget| match state_dir.open(name)? {
+        Some(living) => Ok((living, false)),
+        None => Ok((Store::private(budget)?, true)),
+    };
+    let name = settings.group.as_deref().unwrap_or(UNNAMED_PREFIX);
+    let mut chain = Chain::of(groups(settings, policy, (name, look), warn)?);
+    let role = Role::Root {
+        user: policy.user.clone(),
+        is_local: true,
+        is_users: true,
+    };
+    chain
+        .links
+        .push(Link::new(Store::private(&policy.budget)?, role));
+    Ok(chain)
+}
+
+/// `join` gives a group's store, made with the budget if need be, and whether it was made.
 fn groups(
     settings: &Settings,
     policy: &UserBudget,
-    (state_dir, name): (&StateDir, &str),
+    (name, join): (
+        &str,
+        impl Fn(&str, &Budget) -> Result<(Store, bool), StoreError>,
+    ),
     warn: impl Fn(String),
 ) -> Result<Vec<Link>, StoreError> {
     let declared = |name: &str| settings.declared.get(name).map(|it| it.budget.clone());
     // As if the table were the first member, and this process a later one.
     let mut founding = settings.founding_budget().clone();
     founding.overlay(declared(name).unwrap_or_default());
-    let (own, is_new) = state_dir.join(name, &founding)?;
+    let (own, is_new) = join(name, &founding)?;
     let mut links = vec![Link::new(own, Role::Group)];
     for parent in lineage(name).skip(1) {
         let known = inherited(settings, parent)?.or_else(|| declared(parent));
-        let (store, is_new) = state_dir.join(parent, &known.clone().unwrap_or_default())?;
+        let (store, is_new) = join(parent, &known.clone().unwrap_or_default())?;
         if is_new && known.is_none() {
             warn(format!(
                 "there was no group {parent:?}, so it is made with no limit; `vramcap set {parent} --limit SIZE` gives it one"

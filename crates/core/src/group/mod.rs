@@ -12,7 +12,9 @@ mod scene;
 pub use ask::{Ask, ReserveError, wanted_reserves};
 pub use bid::{Bid, Unread};
 pub use change::{Cut, change};
-pub use join::{Entrant, JoinError, UNNAMED_PREFIX, become_member, enter, hand_over, program_name};
+pub use join::{
+    Entrant, JoinError, UNNAMED_PREFIX, become_member, enter, foresee, hand_over, program_name,
+};
 pub use queue::{Place, Queue, StepAside, Waiter};
 pub use roots::{RootError, root_dir};
 pub use scene::{Scene, SceneCard};

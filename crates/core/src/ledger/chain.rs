@@ -3,7 +3,7 @@
 use super::{Ledger, Machine, Member, Outlook};
 use crate::os::Host;
 use crate::rule::Path;
-use crate::settings::{Budget, FollowedPolicy, Key, Limits, SettingsError, UNLIMITED};
+use crate::settings::{Budget, FollowedPolicy, Key, Limits, Settings, SettingsError, UNLIMITED};
 use crate::store::{Result, Seat, Store};
 use crate::units::{Identity, Label};
 
@@ -158,6 +158,16 @@ impl Chain {
     pub fn budgets(&self) -> Result<Vec<Budget>> {
         let each = self.links.iter().map(|it| it.ledger.budget().in_force());
         each.collect()
+    }
+
+    /// What a process's settings ask for beyond those that its groups were made with.
+    pub fn asked_by(&self, settings: &Settings) -> Result<Vec<Budget>> {
+        let mut asked = [&settings.enclosing, &[settings.budget.clone()][..]].concat();
+        for group in self.with_role(Role::Group) {
+            let founding = group.budget().founding()?;
+            asked = asked.iter().map(|it| it.beyond(&founding)).collect();
+        }
+        Ok(asked)
     }
 
     /// What `budgets`, one for each link, come to, with what the process has `asked` for on top.

@@ -92,6 +92,14 @@ pub fn on_card(budgets: &[Budget], limits: &Limits, card: &Identity) -> Vec<Stri
     warnings
 }
 
+/// For a setting that asks for more than the levels above allow.
+pub fn on_ignored(key: Key, value: &str) -> String {
+    let key = key.name();
+    format!(
+        "{key} {value} has no effect: the group's is stricter, and only `vramcap set` can loosen that"
+    )
+}
+
 /// For a card that is in use.
 pub fn on_leaving_its_cards(from_run: &FromRun, card: &Identity) -> Vec<String> {
     let own: Vec<String> = from_run.cards.values().map(u32::to_string).collect();
