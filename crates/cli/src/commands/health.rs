@@ -9,6 +9,7 @@ use crate::flags::SettingFlags;
 use crate::monitor::health::Rule;
 use crate::monitor::listing::Reader;
 use crate::monitor::{self, Whereabouts};
+use crate::stderr::say;
 
 /// Say whether a group gets the memory that it asks for: exit 0 if so, or 1 with the reason
 #[derive(clap::Args)]
@@ -39,9 +40,10 @@ impl Health {
             let arguments = [vec!["health".into(), name.into()], self.rule.flags()].concat();
             return monitor::as_user(user, &settings, arguments);
         }
-        let (lines, is_healthy) = Reader::new(settings, false, self.rule)?
-            .look(Some(name))?
-            .health();
+        let listing = Reader::new(settings, false, self.rule)?.look(Some(name))?;
+        // Running jobs keep to the last good policy, so this is no fault of the group's.
+        listing.policy_error.iter().for_each(say);
+        let (lines, is_healthy) = listing.health();
         // The verdict stands even if nobody reads it.
         let _ = writeln!(io::stdout(), "{}", lines.join("\n"));
         Ok(ExitCode::from(u8::from(!is_healthy)))

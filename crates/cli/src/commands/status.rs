@@ -21,7 +21,7 @@ Examples:
   vramcap status
   vramcap status triton --json | jq '.groups[0].devices[0].used'
 
-The exit status is 125 if GROUP does not exist, or if a group cannot be read.")]
+The exit status is 125 if GROUP does not exist, or if a group or the machine's policy cannot be read.")]
 pub struct Status {
     /// Show only this group
     group: Option<String>,
@@ -46,6 +46,7 @@ impl Status {
         let reader = Reader::new(settings, self.whose.all_users, self.rule)?;
         let listing = reader.look(only)?;
         listing.unreadable.iter().for_each(|it| say(&it.error));
+        listing.policy_error.iter().for_each(say);
         let (all_read, mut out) = (listing.unreadable.is_empty(), io::stdout().lock());
         if self.json {
             writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?;
@@ -62,7 +63,8 @@ impl Status {
                 writeln!(out, "{}", parts.join("\n\n"))?;
             }
         }
-        Ok(ExitCode::from(if all_read { 0 } else { OWN_FAILURE }))
+        let is_whole = all_read && listing.policy_error.is_none();
+        Ok(ExitCode::from(if is_whole { 0 } else { OWN_FAILURE }))
     }
 }
 

@@ -68,6 +68,9 @@ pub struct Checkup {
     /// The member that ended straight after a refusal, until another takes its place.
     #[serde(default)]
     pub lost_worker: Option<String>,
+    /// Under `--all-users`, the folder that it was found in, unless that is the default one.
+    #[serde(skip)]
+    pub state_dir: String,
 }
 
 impl Checkup {
@@ -147,6 +150,7 @@ impl Rule {
             unrecovered_seconds,
             complaint,
             lost_worker: lost_worker(ledger),
+            state_dir: String::new(),
         })
     }
 

@@ -32,14 +32,20 @@ pub struct Listing {
     pub users: Vec<User>,
     /// Every user's waiting jobs, in order.
     pub line: Vec<InLine>,
+    /// Why the machine's policy cannot be read. No user's budget or reserve is known then.
+    #[serde(default)]
+    pub policy_error: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Unreadable {
     /// Empty where none of the user's groups can be read.
     pub name: String,
     pub user: String,
     pub error: String,
+    /// As in a [`Checkup`].
+    #[serde(skip)]
+    pub state_dir: String,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -130,6 +136,7 @@ impl Reader {
         } else {
             self.own(only, policy.as_ref().ok())?
         };
+        listing.policy_error = policy.as_ref().err().map(ToString::to_string);
         self.add_the_machine(&mut listing, &policy.unwrap_or_default());
         if only.is_some() {
             listing.groups.iter_mut().for_each(Checkup::expect_a_worker);
@@ -254,6 +261,7 @@ impl Reader {
                     name,
                     user: user.clone(),
                     error: error.to_string(),
+                    ..Unreadable::default()
                 }),
             }
         }
@@ -336,12 +344,10 @@ impl Reader {
             let mut own = answer
                 .unwrap_or_else(|_| Err(anyhow!("internal error")))
                 .unwrap_or_else(|error| {
-                    let (name, user, error) = (
-                        String::new(),
-                        String::new(),
-                        format!("user {user}: {error:#}"),
-                    );
-                    let unreadable = vec![Unreadable { name, user, error }];
+                    let unreadable = vec![Unreadable {
+                        error: format!("user {user}: {error:#}"),
+                        ..<_>::default()
+                    }];
                     Listing {
                         unreadable,
                         ..<_>::default()
@@ -362,12 +368,11 @@ impl Reader {
             all.groups.retain(|it| it.group.name == only);
             all.unreadable.retain(|it| it.name == only);
             if all.groups.is_empty() && all.unreadable.is_empty() {
-                let (name, user, error) = (
-                    only.into(),
-                    String::new(),
-                    format!("no such group: {only:?}"),
-                );
-                all.unreadable.push(Unreadable { name, user, error });
+                all.unreadable.push(Unreadable {
+                    name: only.into(),
+                    error: format!("no such group: {only:?}"),
+                    ..<_>::default()
+                });
             }
         }
         all
@@ -393,6 +398,12 @@ impl Reader {
         listing
             .unreadable
             .retain(|it| check_group_name(&it.name).is_ok_and(is_theirs));
+        let folder = state_dir.map_or_else(String::new, |it| it.display().to_string());
+        let groups = listing.groups.iter_mut().map(|it| &mut it.state_dir);
+        let unreadable = listing.unreadable.iter_mut().map(|it| &mut it.state_dir);
+        groups
+            .chain(unreadable)
+            .for_each(|it| it.clone_from(&folder));
         Ok(listing)
     }
 }

@@ -14,6 +14,7 @@ use super::snapshot::Group;
 const MOST_LABELS: usize = 16;
 const MOST_WAITERS: usize = 128;
 const OTHER_LABELS: &str = "(others)";
+const STATE_DIR: &str = "state_dir";
 
 type DeviceGauge = (&'static str, &'static str, fn(&Snapshot) -> u64);
 
@@ -299,18 +300,53 @@ pub fn render(listing: &Listing, with_user: bool) -> Result<String> {
     let mut metrics = Metrics::default();
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     metrics.set("build_info", "The version of vramcap.", &version, 1)?;
-    let count = if with_user { 2 } else { 1 };
+    let help = "1 if the machine's policy can be read, or there is none.";
+    metrics.set(
+        "policy_valid",
+        help,
+        &[],
+        listing.policy_error.is_none().into(),
+    )?;
+    let mut namesakes = BTreeMap::<(&str, &str), usize>::new();
+    let groups = listing
+        .groups
+        .iter()
+        .map(|it| (&*it.group.name, &*it.group.user));
+    let unreadable = listing.unreadable.iter().map(|it| (&*it.name, &*it.user));
+    for key in groups.chain(unreadable) {
+        *namesakes.entry(key).or_default() += 1;
+    }
+    // One user may have a group of the same name in several state folders.
+    let labels = |group, user, folder| {
+        let folder = if namesakes[&(group, user)] > 1 {
+            folder
+        } else {
+            ""
+        };
+        let mut all = vec![("group", group), ("user", user), (STATE_DIR, folder)];
+        all.truncate(if with_user { 3 } else { 1 });
+        all
+    };
     for found in &listing.groups {
-        let labels = [("group", &*found.group.name), ("user", &*found.group.user)];
-        metrics.add_group(found, &labels[..count])?;
+        metrics.add_group(
+            found,
+            &labels(&found.group.name, &found.group.user, &found.state_dir),
+        )?;
     }
     for user in &listing.users {
-        metrics.add_queue(user, &[("user", &*user.name)][..count - 1])?;
+        metrics.add_queue(user, &[("user", &*user.name)][..with_user.into()])?;
     }
     metrics.add_machine(listing)?;
     for unreadable in &listing.unreadable {
-        let labels = [("group", &*unreadable.name), ("user", &*unreadable.user)];
-        metrics.set_health(&labels[..count], false)?;
+        let labels = labels(&unreadable.name, &unreadable.user, &unreadable.state_dir);
+        metrics.set_health(&labels, false)?;
     }
-    TextEncoder::new().encode_to_string(&metrics.registry.gather())
+    // The registry wants the same labels on every series of a metric, and Prometheus does not.
+    let mut families = metrics.registry.gather();
+    for series in families.iter_mut().flat_map(|it| it.mut_metric()) {
+        let mut labels = series.take_label();
+        labels.retain(|it| it.name() != STATE_DIR || !it.value().is_empty());
+        series.set_label(labels);
+    }
+    TextEncoder::new().encode_to_string(&families)
 }

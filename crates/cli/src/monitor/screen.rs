@@ -125,7 +125,10 @@ impl Screen {
             .flat_map(|card| wrapped(&self.card_line(card), width));
         let mut rows: Vec<Row> = cards.map(|line| text(line, Style::new())).collect();
         let errors = self.listing.unreadable.iter().map(|it| &it.error);
-        let errors: Vec<&String> = errors.chain(&self.error).collect();
+        let errors: Vec<&String> = errors
+            .chain(&self.listing.policy_error)
+            .chain(&self.error)
+            .collect();
         rows.extend(errors.iter().flat_map(|error| alarm(error)));
         if self.listing.groups.is_empty() && errors.is_empty() {
             rows.push(text(self.placeholder.clone(), Style::new()));

@@ -69,6 +69,10 @@ fn users(listing: &Listing) -> Vec<String> {
     let line = |[index, used, reserved, budget, refusals, user]: [&dyn Display; 6]| {
         format!("{index:>8} {used:>10} {reserved:>10} {budget:>10} {refusals:>8}  {user}")
     };
+    let no_budget = match listing.policy_error {
+        Some(_) => "unknown",
+        None => "none",
+    };
     let mut lines = Vec::new();
     for user in &listing.users {
         for share in &user.devices {
@@ -76,7 +80,7 @@ fn users(listing: &Listing) -> Vec<String> {
             if share.used > 0 || unused > 0 || share.refusals > 0 {
                 let budget = share
                     .budget
-                    .map_or("none".into(), |it| Human(it).to_string());
+                    .map_or(no_budget.into(), |it| Human(it).to_string());
                 lines.push(line([
                     &share.index,
                     &Human(share.used),
