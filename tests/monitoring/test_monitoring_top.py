@@ -1,8 +1,11 @@
 """`top`, as tmux shows it at 80 columns."""
 
 import os
+import pty
 import re
 import signal
+import subprocess
+import termios
 from contextlib import contextmanager
 
 import pytest
@@ -126,3 +129,21 @@ def test_top_gives_the_terminal_back(bench, ending):
         else:
             terminal.tmux("send-keys", ending)
         assert terminal.showing("restored").split() == ["ended", "with", "0", "restored"]
+
+
+def test_top_ends_when_its_terminal_has_gone_and_no_signal_came(bench):
+    outer, inner = pty.openpty()
+    termios.tcsetwinsize(inner, (24, 80))
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], inner)
+    command = [VRAMCAP, "top", "--interval", "3600"]
+    process = subprocess.Popen(command, env=bench.environment(), start_new_session=True, **streams)
+    try:
+        os.close(inner)
+        with open(outer, "rb", buffering=0) as screen:
+            shown = b""
+            while b"quit" not in shown:
+                shown += screen.read(4096)
+        assert process.wait(30) == 125
+    finally:
+        process.kill()
+        process.wait()

@@ -1,6 +1,7 @@
 //! `vramcap top`: the living groups, redrawn until the user quits.
 
 use std::io::{self, IsTerminal};
+use std::mem::ManuallyDrop;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -67,6 +68,13 @@ fn watch_cards(interval: Duration) -> mpsc::Receiver<Vec<CardUse>> {
     receiver
 }
 
+/// In a thread, because crossterm reads a terminal that has hung up for ever, without returning.
+fn watch_keys() -> mpsc::Receiver<io::Result<Event>> {
+    let (sender, receiver) = mpsc::sync_channel(0);
+    std::thread::spawn(move || while sender.send(event::read()).is_ok() {});
+    receiver
+}
+
 impl Top {
     pub fn execute(self) -> Result<ExitCode> {
         let only = self.group.as_deref().map(monitor::check_name).transpose()?;
@@ -84,8 +92,12 @@ impl Top {
         for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT] {
             signal_hook::flag::register(signal, stop.clone())?;
         }
-        let watched =
-            ratatui::try_init().and_then(|terminal| self.watch(terminal, screen, look, &stop));
+        let watched = ratatui::try_init().and_then(|terminal| {
+            // Dropping it only shows the cursor, and panics if the terminal has gone.
+            let mut terminal = ManuallyDrop::new(terminal);
+            let watched = self.watch(&mut terminal, screen, look, &stop);
+            watched.and(terminal.show_cursor())
+        });
         let restored = ratatui::try_restore();
         watched.and(restored).context("cannot use the terminal")?;
         Ok(ExitCode::SUCCESS)
@@ -93,13 +105,19 @@ impl Top {
 
     fn watch(
         &self,
-        mut terminal: DefaultTerminal,
+        terminal: &mut DefaultTerminal,
         mut screen: Screen,
         look: impl Fn() -> Result<Listing>,
         stop: &AtomicBool,
     ) -> io::Result<()> {
         let (mut due, cards) = (Instant::now(), watch_cards(self.interval));
+        // One that has hung up is no longer a terminal. SIGHUP may be ignored, or go to others.
+        let terminals = || (io::stdin().is_terminal(), io::stdout().is_terminal());
+        let (at_first, keys) = (terminals(), watch_keys());
         while !stop.load(Ordering::Relaxed) {
+            if terminals() != at_first {
+                return Err(io::Error::other("it has hung up"));
+            }
             if Instant::now() >= due {
                 screen.update(look());
                 due = Instant::now() + self.interval;
@@ -108,13 +126,9 @@ impl Top {
                 .try_iter()
                 .for_each(|latest| screen.update_cards(latest));
             let page = terminal.draw(|frame| screen.draw(frame))?.area.height as isize - 1;
-            if !event::poll(
-                due.saturating_duration_since(Instant::now())
-                    .min(SIGNAL_CHECK),
-            )? {
-                continue;
-            }
-            let Event::Key(key) = event::read()? else {
+            let wait = due.saturating_duration_since(Instant::now());
+            let event = keys.recv_timeout(wait.min(SIGNAL_CHECK)).ok();
+            let Some(Event::Key(key)) = event.transpose()? else {
                 continue;
             };
             match key.code {
