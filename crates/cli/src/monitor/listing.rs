@@ -1,6 +1,6 @@
 //! Everything that can be seen of one user's groups, or as root of every user's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +13,10 @@ use vramcap_core::store::{ROOT, StateDir, state_dirs_of_all_users};
 use vramcap_core::units::{abridged, check_group_name, printable};
 use vramcap_core::{group, os};
 
+use super::above::Above;
 use super::health::{Checkup, Rule};
 use super::machine::{self, InLine, Share};
+use super::reach::{Around, Gauge};
 use super::snapshot::Waiting;
 use super::users;
 
@@ -30,14 +32,20 @@ pub struct Listing {
     pub users: Vec<User>,
     /// Every user's waiting jobs, in order.
     pub line: Vec<InLine>,
+    /// Why the machine's policy cannot be read. No user's budget or reserve is known then.
+    #[serde(default)]
+    pub policy_error: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Unreadable {
     /// Empty where none of the user's groups can be read.
     pub name: String,
     pub user: String,
     pub error: String,
+    /// As in a [`Checkup`].
+    #[serde(skip)]
+    pub state_dir: String,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -103,6 +111,7 @@ pub struct Reader {
     is_state_dir_given: bool,
     pub all_users: bool,
     rule: Rule,
+    gauge: Gauge,
 }
 
 impl Reader {
@@ -115,17 +124,20 @@ impl Reader {
             settings,
             all_users,
             rule: rule.checked()?,
+            gauge: Gauge::new(),
         })
     }
 
     /// The group named `only`, or else every living one.
     pub fn look(&self, only: Option<&str>) -> Result<Listing> {
+        let policy = UserBudget::load();
         let mut listing = if self.all_users {
             self.of_everybody(only)
         } else {
-            self.own(only)?
+            self.own(only, policy.as_ref().ok())?
         };
-        self.add_the_machine(&mut listing);
+        listing.policy_error = policy.as_ref().err().map(ToString::to_string);
+        self.add_the_machine(&mut listing, &policy.unwrap_or_default());
         if only.is_some() {
             listing.groups.iter_mut().for_each(Checkup::expect_a_worker);
         }
@@ -151,10 +163,9 @@ impl Reader {
     }
 
     /// Adds what the notices say, which has no names but the users'.
-    fn add_the_machine(&self, listing: &mut Listing) {
-        let policy = UserBudget::load().unwrap_or_default();
-        let root = self.own_root(&policy);
-        let mut scene = Scene::from_outside(root.as_ref(), &policy);
+    fn add_the_machine(&self, listing: &mut Listing, policy: &UserBudget) {
+        let root = self.own_root(policy);
+        let mut scene = Scene::from_outside(root.as_ref(), policy);
         // Somebody else's simulated cards are no part of this machine.
         let mut known: Vec<String> = root
             .iter()
@@ -206,18 +217,21 @@ impl Reader {
         });
     }
 
-    fn own(&self, only: Option<&str>) -> Result<Listing> {
-        let (user, policy) = (
-            os::user_name(os::user_id()),
-            UserBudget::load().unwrap_or_default(),
-        );
+    /// With no `known_policy`, the machine's could not be read.
+    fn own(&self, only: Option<&str>, known_policy: Option<&UserBudget>) -> Result<Listing> {
+        let user = os::user_name(os::user_id());
+        let policy = known_policy.cloned().unwrap_or_default();
         let root = self.own_root(&policy);
         let waiters = root
             .iter()
             .flat_map(|it| Queue(it).waiters())
             .collect::<Vec<_>>();
+        let ledgers = super::open_each(&self.settings.state_dir, only)?;
+        let around = self.around(&ledgers, root.as_ref(), &policy);
         let examine = |ledger: Ledger| {
-            let mut found = self.rule.examine(&ledger)?;
+            let name = ledger.name().unwrap_or_default();
+            let above = Above::of(&self.settings.state_dir, name, known_policy);
+            let mut found = self.rule.examine(&ledger, &above, &around)?;
             let own = waiters
                 .iter()
                 .zip(1..)
@@ -240,13 +254,14 @@ impl Reader {
             Ok(found)
         };
         let mut listing = Listing::default();
-        for (name, ledger) in super::open_each(&self.settings.state_dir, only)? {
+        for (name, ledger) in ledgers {
             match ledger.and_then(examine) {
                 Ok(found) => listing.groups.push(found),
                 Err(error) => listing.unreadable.push(Unreadable {
                     name,
                     user: user.clone(),
                     error: error.to_string(),
+                    ..Unreadable::default()
                 }),
             }
         }
@@ -273,6 +288,26 @@ impl Reader {
             ..User::default()
         });
         Ok(listing)
+    }
+
+    fn around(
+        &self,
+        ledgers: &[(String, Result<Ledger>)],
+        root: Option<&Ledger>,
+        policy: &UserBudget,
+    ) -> Around {
+        if !self.rule.weighs_room() {
+            return Around::default();
+        }
+        let cards = ledgers
+            .iter()
+            .flat_map(|it| &it.1)
+            .flat_map(|it| it.cards().all());
+        let uuids: BTreeSet<String> = cards.map(|it| it.identity().uuid).collect();
+        // The slow one first, so that the two are close in time.
+        let free = self.gauge.free(uuids.into_iter().collect());
+        let scene = Scene::from_outside(root, policy);
+        Around { scene, free }
     }
 
     fn of_everybody(&self, only: Option<&str>) -> Listing {
@@ -309,12 +344,10 @@ impl Reader {
             let mut own = answer
                 .unwrap_or_else(|_| Err(anyhow!("internal error")))
                 .unwrap_or_else(|error| {
-                    let (name, user, error) = (
-                        String::new(),
-                        String::new(),
-                        format!("user {user}: {error:#}"),
-                    );
-                    let unreadable = vec![Unreadable { name, user, error }];
+                    let unreadable = vec![Unreadable {
+                        error: format!("user {user}: {error:#}"),
+                        ..<_>::default()
+                    }];
                     Listing {
                         unreadable,
                         ..<_>::default()
@@ -335,12 +368,11 @@ impl Reader {
             all.groups.retain(|it| it.group.name == only);
             all.unreadable.retain(|it| it.name == only);
             if all.groups.is_empty() && all.unreadable.is_empty() {
-                let (name, user, error) = (
-                    only.into(),
-                    String::new(),
-                    format!("no such group: {only:?}"),
-                );
-                all.unreadable.push(Unreadable { name, user, error });
+                all.unreadable.push(Unreadable {
+                    name: only.into(),
+                    error: format!("no such group: {only:?}"),
+                    ..<_>::default()
+                });
             }
         }
         all
@@ -366,6 +398,12 @@ impl Reader {
         listing
             .unreadable
             .retain(|it| check_group_name(&it.name).is_ok_and(is_theirs));
+        let folder = state_dir.map_or_else(String::new, |it| it.display().to_string());
+        let groups = listing.groups.iter_mut().map(|it| &mut it.state_dir);
+        let unreadable = listing.unreadable.iter_mut().map(|it| &mut it.state_dir);
+        groups
+            .chain(unreadable)
+            .for_each(|it| it.clone_from(&folder));
         Ok(listing)
     }
 }

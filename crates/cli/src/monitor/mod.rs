@@ -1,12 +1,14 @@
 //! Looking at living groups from outside. A reader is no member: it takes no lock, and keeps no
 //! group alive.
 
+pub mod above;
 mod forecast;
 pub mod health;
 pub mod http;
 pub mod listing;
 pub mod machine;
 pub mod metrics;
+mod reach;
 pub mod screen;
 pub mod snapshot;
 pub mod table;
