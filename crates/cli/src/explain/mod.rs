@@ -7,7 +7,7 @@ pub mod html;
 pub mod lines;
 pub mod text;
 
-use vramcap_core::group::UNNAMED_PREFIX;
+use vramcap_core::group::is_unnamed;
 use vramcap_core::ledger::UNKNOWN;
 use vramcap_core::units::Human;
 use vramcap_report::{Device, Holder, Report};
@@ -49,7 +49,7 @@ fn summary(report: &Report) -> Vec<(&'static str, String)> {
             report
                 .group
                 .clone()
-                .filter(|name| !name.starts_with(UNNAMED_PREFIX))
+                .filter(|name| !is_unnamed(name))
                 .unwrap_or_default(),
         ),
         ("Outcome", format!("{outcome} {preposition} {duration}")),

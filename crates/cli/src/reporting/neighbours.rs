@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 
 use procfs::ProcError;
 use procfs::process::Process;
-use vramcap_core::group::{self, Scene, UNNAMED_PREFIX};
+use vramcap_core::group::{self, Scene};
 use vramcap_core::ledger::{Entry, Ledger};
 use vramcap_core::os;
 use vramcap_core::settings::{Settings, UNLIMITED, UserBudget};
@@ -102,9 +102,7 @@ fn neighbour(group: &Ledger, device: &Device, counted: &mut BTreeSet<u32>) -> Op
 /// A run's own group is named for its PID. In another PID namespace that says nothing, and there
 /// the members' PIDs are not ours to name either.
 fn has_lost_its_run(name: &str, members: &[Holder]) -> bool {
-    let pid = name
-        .strip_prefix(UNNAMED_PREFIX)
-        .and_then(|it| it.split_once('-')?.0.parse::<u32>().ok());
+    let pid = group::run_of_unnamed(name);
     let is_ours = |it: &Holder| {
         let variables = it
             .pid

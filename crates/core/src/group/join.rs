@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use super::roots::{self, RootError};
+use super::unnamed::{is_unnamed, make_up_a_name};
 use crate::account::Membership;
 use crate::history::History;
 use crate::ledger::{Attendance, Chain, Link, MAX_LINKS, Origin, Outlook, Reach, Role, UNKNOWN};
@@ -11,27 +12,6 @@ use crate::os::{self, Host};
 use crate::settings::{Budget, FollowedPolicy, Settings, UserBudget, default_state_dir};
 use crate::store::{Handover, NEST_PREFIX, ROOT, StateDir, Store, StoreError};
 use crate::units::{Label, lineage};
-
-/// Begins the name of the group of a `run` that was given none.
-pub const UNNAMED_PREFIX: &str = "run-";
-const UNNAMED_DIGITS: usize = 6;
-
-/// For a `run` that was given no group.
-pub fn make_up_a_name() -> String {
-    let digits = &os::unique_suffix()[..UNNAMED_DIGITS];
-    format!("{UNNAMED_PREFIX}{}-{digits}", std::process::id())
-}
-
-/// False for a name such as `run-42`, which a user may choose.
-pub fn is_unnamed(group: &str) -> bool {
-    let rest = group.strip_prefix(UNNAMED_PREFIX);
-    rest.and_then(|it| it.split_once('-'))
-        .is_some_and(|(pid, digits)| {
-            pid.parse::<u32>().is_ok()
-                && digits.len() == UNNAMED_DIGITS
-                && digits.bytes().all(|it| it.is_ascii_hexdigit())
-        })
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum JoinError {

@@ -385,7 +385,7 @@ fn others() {
         ..Holder::default()
     };
     report.devices[0].neighbours.push(Neighbour {
-        group: "run-1".into(),
+        group: "run-1-4ae760".into(),
         limit: None,
         reserve: 0,
         used: orphan.bytes,

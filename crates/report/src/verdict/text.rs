@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::asker::Asker;
 use crate::{Exit, Holder, Line, Moment, Neighbour, Part, RefusalGroup, Refuser, Rise};
-use vramcap_core::group::UNNAMED_PREFIX;
+use vramcap_core::group::is_unnamed;
 use vramcap_core::ledger::UNKNOWN;
 use vramcap_core::units::{Asked, Human, abridged};
 
@@ -180,7 +180,7 @@ pub fn largest_lines(moment: &Moment) -> impl Iterator<Item = String> {
 }
 
 pub fn neighbour(it: &Neighbour) -> String {
-    let who = match it.group.starts_with(UNNAMED_PREFIX) {
+    let who = match is_unnamed(&it.group) {
         true if it.is_orphaned => "What an earlier run left behind".into(),
         true => "Another run".into(),
         false => format!("Group {}", it.group),
