@@ -9,9 +9,9 @@ import shlex
 from dataclasses import dataclass, field
 
 import pytest
-from pacing import on_a_steady_clock
 from support import GIB, MIB, wait_until
 from support.clients import ALLOCATORS, FIXTURES, PYTORCH, llama, pytorch, triton
+from support.clocks import steadily
 from support.groups import only_group
 from support.jobs import REPLAY, job, verdict
 
@@ -90,7 +90,7 @@ ROWS = [
 @pytest.mark.parametrize(("row", "wsl"), ROWS)
 def test_the_cause_is_right_and_each_suggestion_cures_or_says_when_it_would(bench, row, wsl):
     bench.configure(sim_cards="12GiB", sim_wsl=wsl).configure(**row.variables)
-    command = on_a_steady_clock(row.command) if row.cause == "growth" else row.command
+    command = steadily(row.command) if row.cause == "growth" else row.command
 
     def run(*more):
         flags = "--simulate", bench.base["VRAMCAP_SIM_CARDS"], *row.flags.split(), *more

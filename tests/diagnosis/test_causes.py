@@ -4,8 +4,8 @@ import json
 import subprocess
 
 import pytest
-from pacing import on_a_steady_clock
 from support import GIB, MIB, VRAMCAP, wait_until
+from support.clocks import steadily
 from support.jobs import job, run_reported, suggestions, verdict
 
 
@@ -93,7 +93,7 @@ def test_a_refusal_that_it_worked_on_after_is_not_why_it_failed(bench, reported)
 
 
 def test_a_job_that_cleans_up_and_fails_is_not_said_to_have_survived(bench):
-    ran, _ = run_reported(bench, on_a_steady_clock(job("hold_or_clean_up=2000")), "--limit", "1GiB")
+    ran, _ = run_reported(bench, steadily(job("hold_or_clean_up=2000")), "--limit", "1GiB")
     assert verdict(bench)["cause"] == "unclear" and suggestions(ran.stderr)[0][0] == "--limit"
 
 
@@ -120,9 +120,9 @@ def test_a_run_in_a_shared_group_gets_no_verdict_of_another_runs(bench, is_refus
 
 def test_a_steady_load_is_no_leak_but_growth_beside_a_model_is(bench):
     layers = ["hold=64", "sleep=50"] * 70
-    ran, _ = run_reported(bench, on_a_steady_clock(job(*layers)), "--limit", "3GiB")
+    ran, _ = run_reported(bench, steadily(job(*layers)), "--limit", "3GiB")
     assert verdict(bench)["cause"] == "filled" and "a leak" not in ran.stderr
-    run_reported(bench, on_a_steady_clock(job("hold=4096", *layers)), "--limit", "7GiB")
+    run_reported(bench, steadily(job("hold=4096", *layers)), "--limit", "7GiB")
     assert verdict(bench)["cause"] == "growth"
 
 

@@ -7,8 +7,8 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from pacing import on_a_steady_clock
 from support import GIB, MIB
+from support.clocks import steadily
 from support.jobs import FIXTURES, REPLAY, job, run_reported, suggestions, verdict
 
 FORMAT_1 = FIXTURES / "format-1.json"
@@ -133,7 +133,7 @@ def test_huge_context_fits_no_setting(bench):
 @pytest.mark.parametrize("pace", [0, 30])
 def test_pool_growth_gets_its_rate_and_finishes_as_suggested(bench, pace):
     bench.configure(sim_cards="40GiB")
-    command = on_a_steady_clock([REPLAY, "pool-growth", "--pace", pace])
+    command = steadily([REPLAY, "pool-growth", "--pace", pace])
     printed = fails(bench, command, "growth")
     rate = r"pool grew steadily, by [34][.\d]* GiB in .* \([.\d]+ .iB/s\)"
     quick = r"pool grew by [34][.\d]* GiB in many small requests"
@@ -219,7 +219,7 @@ def test_the_fatal_refusal_is_told_from_the_routine_ones(bench):
 
 
 def test_a_failure_soon_after_a_survived_refusal_is_left_open(bench):
-    command = on_a_steady_clock(job("probe=80000", "hold=1000", "exit=1"))
+    command = steadily(job("probe=80000", "hold=1000", "exit=1"))
     assert "cannot tell whether that is why" in fails(bench, command, "unclear")
 
 
