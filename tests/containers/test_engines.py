@@ -26,8 +26,8 @@ def cards():
 
 @pytest.fixture
 def engine(bench, cards):
-    with machine_with_podman(bench.configure(sim_cards=cards, sim_nvml_pids="host")) as machine:
-        yield Engine(machine, "podman", "alice")
+    machine = machine_with_podman(bench.configure(sim_cards=cards, sim_nvml_pids="host"))
+    return Engine(machine, "podman", "alice")
 
 
 def used(engine, card=0):

@@ -9,8 +9,7 @@ GROUPS = '[group.team]\nlimit = "4GiB"\n[group."team/ci"]\nlimit = "3GiB"\n'
 
 @pytest.fixture
 def machine(bench):
-    with machine_with_podman(bench) as machine:
-        yield machine
+    return machine_with_podman(bench)
 
 
 def test_a_cdi_device_puts_a_container_into_a_declared_group(machine):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -51,6 +52,23 @@ class Asker(Program):
         return self.ask(mib)[0]
 
 
+class Holder(Program):
+    """Keeps a machine's mount namespace, and ends all that runs there when it is closed."""
+
+    def __init__(self, command, environment, state):
+        super().__init__(command, environment)
+        self.state = state.stat()
+
+    def close(self):
+        """A login's processes outlive their `su`, and containers their commands. Each has this
+        machine's /usr/local/state mounted."""
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(self.state, (process / "root/usr/local/state").stat()):
+                    os.kill(int(process.name), signal.SIGKILL)
+        super().close()
+
+
 class Machine:
     def __init__(self, bench):
         self.furnish(bench)
@@ -58,7 +76,7 @@ class Machine:
         kept = [it.relative_to(temporary) for it in needed if temporary in it.parents]
         arguments = map(str, (bench.folder, temporary, *kept))
         mounts = ["unshare", "--mount", "sh", "-c", MOUNTS, "-", *arguments]
-        holder = Program(mounts, self.environment)
+        holder = Holder(mounts, self.environment, bench.folder / "local/state")
         bench.programs.append(holder)
         assert holder.process.stdout.readline() == "ready\n", holder.stderr()
         self.holder, self.etc = holder.process.pid, bench.folder / "etc"

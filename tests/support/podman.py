@@ -1,10 +1,6 @@
 """A machine with Debian's Podman, for root and rootless."""
 
-import os
 import shutil
-import signal
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
 
@@ -55,7 +51,6 @@ def set_up_podman(machine):
         machine.shell(f"install -d -m 700 -o {name} /run/user/{number}", check=True)
 
 
-@contextmanager
 def machine_with_podman(bench):
     if not PODMAN.exists():
         pytest.skip("Podman is fetched from Debian")
@@ -63,17 +58,4 @@ def machine_with_podman(bench):
     shutil.rmtree(machine.etc / "containers", ignore_errors=True)
     machine.shell(MOUNTS, check=True)
     set_up_podman(machine)
-    try:
-        yield machine
-    finally:
-        end_processes(machine)
-
-
-def end_processes(machine):
-    """Containers, their monitors and a rootless user's pause process outlive their commands. Each
-    has this machine's /usr/local/state mounted."""
-    state = (machine.bench.folder / "local/state").stat()
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if os.path.samestat(state, (process / "root/usr/local/state").stat()):
-                os.kill(int(process.name), signal.SIGKILL)
+    return machine
