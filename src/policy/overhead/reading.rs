@@ -4,11 +4,10 @@ use std::cell::OnceCell;
 use std::sync::Mutex;
 
 use vramcap_core::history::Peaks;
-use vramcap_core::overhead::Processes;
+use vramcap_core::overhead::{OwnEntry, Processes};
 use vramcap_core::units::{Kind, MIB};
 
 use super::probe::{Probe, listed};
-use super::state::State;
 use crate::policy::base::lock;
 use crate::policy::device::Card;
 
@@ -34,7 +33,7 @@ impl Reading {
     pub fn take(
         probe: &Probe,
         card: &Card,
-        state: &Mutex<State>,
+        state: &Mutex<impl AsMut<OwnEntry>>,
         list: Option<&LazyList>,
     ) -> Option<Self> {
         let moment = probe.quiet_moment(card)?;
@@ -43,9 +42,9 @@ impl Reading {
         let kinds = card.account.by_kind();
         let (blocks, charged) = (kinds.blocks(), kinds.of(Kind::Overhead));
         if let Some(list) = list {
-            is_still().then(|| lock(state).entry.observe(list, blocks))?;
+            is_still().then(|| lock(state).as_mut().observe(list, blocks))?;
         }
-        let figure_in = |list: Option<&_>| lock(state).entry.figure(list?);
+        let figure_in = |list: Option<&_>| lock(state).as_mut().figure(list?);
         let figure = figure_in(list);
         let by_figure = figure.map(|figure| figure.saturating_sub(blocks));
         let is_a_rise = by_figure.is_some_and(|bytes| bytes > charged);

@@ -43,6 +43,12 @@ pub(super) struct State {
     has_overflowed: bool,
 }
 
+impl AsMut<OwnEntry> for State {
+    fn as_mut(&mut self) -> &mut OwnEntry {
+        &mut self.entry
+    }
+}
+
 impl State {
     pub fn new(card: &'static Card, fixed: Option<u64>) -> Self {
         Self {
