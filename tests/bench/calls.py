@@ -17,6 +17,8 @@ GIB = 1 << 30
 LISTS, QUERIES, OTHERS, BY_RUN = "process lists", "memory queries", "other calls", "lists by run"
 # The times that crates/sim/card/src/times.rs charges, with their source.
 MILLISECONDS = {LISTS: 4.5, QUERIES: 0.012}
+# The child that makes all of `run`'s calls.
+READER = "card-reader"
 CARD = {"VRAMCAP_SIM_CONTEXT": "200MiB", "VRAMCAP_SIM_FIRST_LAUNCH": "48MiB"}
 WITHOUT_PRELOAD = ["sh", "-c", 'LD_PRELOAD=${LD_PRELOAD#*:} exec "$@"', "-"]
 SCRIPT = """
@@ -107,7 +109,7 @@ def count(log: str) -> Counter[str]:
         _, function, _, program = line.split(" ", 3)
         is_list = "RunningProcess" in function
         is_query = "GetMemoryInfo" in function or function.startswith("cuMemGetInfo")
-        if program == "vramcap":
+        if program == READER:
             counts[BY_RUN] += is_list
         else:
             counts[LISTS if is_list else QUERIES if is_query else OTHERS] += 1

@@ -5,13 +5,13 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
+from bench.calls import READER
 from support import GIB, MIB, VRAMCAP, wait_until
 from support.calls import Calls
 from support.cards import LINUX, launch
 from support.groups import only_group, unshared
 from support.waiters import submit, wait_for_wakeups
 
-READER = "card-reader"
 FREE, LIST = "nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetComputeRunningProcesses_v2"
 NO_PRELOAD = "env", "-u", "LD_PRELOAD"
 

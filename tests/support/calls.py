@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
 
 class Calls:
-    """Each query takes fields of `Call` to match, as in `lists(program="vramcap", card=1)`."""
+    """Each query takes fields of `Call` to match, as in `lists(program="card-reader", card=1)`."""
 
     def __init__(self, path):
         self.path = Path(path)
