@@ -132,6 +132,8 @@ def test_the_machines_preload_reaches_every_process(host):
     def answers():
         return {host.must(f"echo 8192 | {way}", user) for way, user in ways.items()}
 
+    # A login that comes while the last logout is stopping the user's systemd gets no session.
+    host.must("loginctl enable-linger alice")
     host.must("sudo vramcap preload on", "alice")
     assert answers() == {"0 4096\n"}
     host.reboot()
