@@ -222,6 +222,20 @@ def test_a_detached_container_is_waited_for_and_signalled(engine):
     assert job.process.wait(30) == 128 + SIGKILL
 
 
+@pytest.mark.parametrize("tidying", ["true", "rm .local/share/vramcap/jobs/*/relay"])
+def test_a_reserve_that_an_ended_run_told_of_does_not_bind_its_container_for_ever(engine, tidying):
+    bobs = engine.machine.start("vramcap run --reserve 8GiB -- ask", "bob")
+    assert bobs.gets(2)
+    keeps_asking = "sh -c '{ echo 2; while sleep 0.1; do echo 6144; done; } | ask'"
+    command = engine.under_run("--wait --limit 10GiB", "--detach")
+    job = engine.start(f"echo 1 $$; {command} {keeps_asking}")
+    pid = job.answer()[1]
+    wait_until(lambda: used(engine) == 4)
+    engine.shell(f"kill -{SIGKILL} {pid}; {tidying}", check=True)
+    bobs.finish()
+    wait_until(lambda: used(engine) == 6146)
+
+
 def test_a_detached_container_steps_aside(engine):
     job, _ = detached(engine, "--wait --preemptible --reserve 8GiB")
     assert engine.machine.start("vramcap run --queue --reserve 12GiB -- ask", "bob").gets(12288)

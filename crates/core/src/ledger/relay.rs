@@ -47,18 +47,23 @@ pub(super) fn write(file: &File, pages: &[Page]) -> io::Result<()> {
     }
 }
 
-/// None unless it is whole.
+/// None unless it is whole. There are no pages once their `run` has stopped renewing them.
 pub(super) fn read() -> Option<Vec<Page>> {
-    let bytes = fs::read(Path::new(os::JOB_FOLDER).join(RELAY_NAME)).ok()?;
+    let bytes = match fs::read(Path::new(os::JOB_FOLDER).join(RELAY_NAME)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Some(Vec::new()),
+        bytes => bytes.ok()?,
+    };
     let rows = bytes.chunks_exact(size_of::<Row>());
     let rows: Vec<Row> = rows.map(bytemuck::pod_read_unaligned).collect();
     let ([sum, count, written_us, ..], rest) = rows.split_first()?;
+    if os::now_us().abs_diff(*written_us) >= LASTS_US {
+        return Some(Vec::new());
+    }
     let mut rest = rest
         .get(..*count as usize)
         .filter(|it| checksum(it) == *sum)?;
     let mut pages = Vec::new();
-    let is_current = os::now_us().abs_diff(*written_us) < LASTS_US;
-    while is_current && let [[user, root, count, ..], card, after @ ..] = rest {
+    while let [[user, root, count, ..], card, after @ ..] = rest {
         let members;
         (members, rest) = after.split_at_checked(*count as usize)?;
         let members = members.iter().map(|it| Some((from_words(it)?, None)));
