@@ -10,7 +10,7 @@ from support.cards import ALLOWANCE, WSL, fill, launch
 from support.clocks import on_a_steady_clock
 from support.compile import FIXTURES, compile_library
 from support.program import OUT
-from support.staging import Call
+from support.staging import context_in_the_making
 
 LIMIT, CONTEXT, MODULE = 4 * GIB, 300 * MIB, 40 * MIB
 any_nvml = pytest.mark.parametrize("pids", ["own", "shifted", "none"])
@@ -19,11 +19,6 @@ any_nvml = pytest.mark.parametrize("pids", ["own", "shifted", "none"])
 @pytest.fixture
 def card(bench):
     return bench.configure(sim_context=CONTEXT, sim_module=MODULE, sim_desktop="1500MiB")
-
-
-def context_in_the_making(program):
-    """It stands in the driver, between the readings of the card before it and after it."""
-    return Call(program, "cuDevicePrimaryCtxRetain", OUT, 0, held_at="cuDevicePrimaryCtxRetain")
 
 
 @any_nvml

@@ -11,7 +11,7 @@ from support.groups import assert_room, kill, only_group
 from support.jobs import job, run_reported
 from support.machine import Machine
 from support.program import OUT
-from support.staging import Call
+from support.staging import context_in_the_making
 
 BLOCK = 16 * MIB
 
@@ -101,8 +101,7 @@ def test_on_wsl_a_neighbour_that_exits_does_not_hide_a_context(bench, held):
     program = bench.start(env=bench.environment(preload=True, limit="2GiB"))
     program.ok("cuInit", 0)
     program.ok("cuDeviceTotalMem_v2", OUT, 0)
-    retain = "cuDevicePrimaryCtxRetain"
-    starting = Call(program, retain, OUT, 0, held_at=retain)
+    starting = context_in_the_making(program)
     neighbour.finish()
     assert starting.finish()[0] == 0
     fill(program.use())

@@ -46,8 +46,8 @@ def test_run_carries_the_cap_in_and_reports(engine):
     assert inside.finish() == 0
     (device,) = json.loads(engine.shell("cat r.json").stdout)["devices"]
     assert (device["peak"], device["largest_refused"]) == (1536 * MIB, 10 * GIB)
-    left = engine.shell("ls .local/share/vramcap/jobs")
-    assert left.stdout == ""
+    left = engine.shell("find /dev/shm .local/share/vramcap -name '*handover*' -o -name '*.json'")
+    assert left.stdout == engine.shell("ls .local/share/vramcap/jobs", check=True).stdout == ""
 
 
 @pytest.mark.parametrize("image", ["plain", "user"])

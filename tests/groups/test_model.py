@@ -103,6 +103,7 @@ def test_the_rule_decides_every_request(bench, kind, seed):
             del model.held[key]
             # The card has a dying member's memory back before the ledger does.
             wait_until(lambda tree=tree: all(map(has_ended, tree)))
+            wait_until(lambda: bench.judge.figure("used") == model.use(ROOT) * MIB)
 
     def change(group):
         limit, reserve = (chance.choice([None, chance.randrange(2, 80) * 100]) for _ in range(2))

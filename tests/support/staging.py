@@ -3,6 +3,7 @@
 import itertools
 
 from support import wait_until
+from support.program import OUT
 
 NUMBERS = itertools.count()
 
@@ -35,3 +36,8 @@ threading.Thread(target=work, daemon=True).start()
             self.program.call("vramcapSimLetGo", self.held_at)
         [[code, *outputs]] = wait_until(lambda: self.program.python(f"result = {self.answers}"))
         return code, *(int.from_bytes(bytes.fromhex(it), "little") for it in outputs)
+
+
+def context_in_the_making(program):
+    """It stands in the driver, between the readings of the card before it and after it."""
+    return Call(program, "cuDevicePrimaryCtxRetain", OUT, 0, held_at="cuDevicePrimaryCtxRetain")
