@@ -1,7 +1,6 @@
 //! `vramcap set`: a change to a living group's budget.
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -94,8 +93,9 @@ impl Set {
             return Ok(NO_ROOM.into());
         }
 
-        tell_the_groups_inside(&settings.state_dir, name, &policy);
-        let above = Above::of(&settings.state_dir, name, Some(&policy));
+        let folder = StateDir::new(&settings.state_dir);
+        tell_the_groups_inside(&folder, name, &policy);
+        let above = Above::of(&folder, name, Some(&policy));
         let group = Group::of(chain.own_group(), &above)?;
         warn_of_stricter_budgets(&asked, &group, &above, &policy.user);
         warn_of_unknown_devices(&asked, chain.own_group());
@@ -197,14 +197,13 @@ fn cards_to_set(chain: &Chain, sizes: &PerDevice, mut visible: Vec<Identity>) ->
 }
 
 /// Their idle members would not note the change, and a report is made from one ledger alone.
-fn tell_the_groups_inside(state_dir: &Path, name: &str, policy: &UserBudget) {
-    let folder = StateDir::new(state_dir);
+fn tell_the_groups_inside(folder: &StateDir, name: &str, policy: &UserBudget) {
     let mut names = folder.group_names().unwrap_or_default();
     names.retain(|it| lineage(it).any(|it| it == name));
     for inner in names {
-        let above = Above::of(state_dir, &inner, Some(policy));
-        if let (Ok(ledger), Some(budgets)) = (monitor::open(state_dir, &inner), above.budgets()) {
-            for card in ledger.cards().all() {
+        let above = Above::of(folder, &inner, Some(policy));
+        if let (Ok(Some(store)), Some(budgets)) = (folder.open(&inner), above.budgets()) {
+            for card in Ledger::from(store).cards().all() {
                 let limits = Limits::within(budgets.iter().copied(), &card.identity());
                 LimitHistory(card).note_limits_above(&limits);
             }

@@ -57,8 +57,7 @@ impl Prospect {
             .chain
             .in_force(&self.of_links, &self.asked, &card.identity());
         let limits = Some(in_force.own).filter(|it| it.is_capped())?;
-        let mut in_group = self.chain.own_group().cards().all().into_iter();
-        let in_group = in_group.find(|it| it.identity().uuid == card.uuid);
+        let in_group = self.chain.own_group().cards().with_uuid(&card.uuid);
         let others = card
             .others
             .unwrap_or(0)

@@ -46,13 +46,7 @@ impl Changes {
                 before: before.get(name).copied(),
                 after: after.get(name).copied(),
             };
-            let mut changes: Vec<Change> = names
-                .into_iter()
-                .map(change)
-                .filter(|it| it.size() > 0)
-                .collect();
-            changes.sort_by_key(|change| std::cmp::Reverse(change.size()));
-            changes
+            largest_first(names.into_iter().map(change))
         };
         Self {
             by_device: by_device(baseline, report),
@@ -155,7 +149,12 @@ fn by_device(baseline: &Report, report: &Report) -> Vec<Change> {
             after: after.map(|it| it.1),
         })
     };
-    let mut changes: Vec<Change> = (0..).map_while(change).filter(|it| it.size() > 0).collect();
+    largest_first((0..).map_while(change))
+}
+
+/// Leaves out what has stayed the same.
+fn largest_first(changes: impl Iterator<Item = Change>) -> Vec<Change> {
+    let mut changes: Vec<Change> = changes.filter(|it| it.size() > 0).collect();
     changes.sort_by_key(|change| std::cmp::Reverse(change.size()));
     changes
 }
@@ -198,9 +197,7 @@ fn by_line(baseline: &Report, report: &Report) -> Vec<Change> {
         before,
         after,
     };
-    let mut changes: Vec<Change> = all.map(change).filter(|it| it.size() > 0).collect();
-    changes.sort_by_key(|change| std::cmp::Reverse(change.size()));
-    changes
+    largest_first(all.map(change))
 }
 
 fn libraries(device: &Device) -> Vec<(String, u64)> {

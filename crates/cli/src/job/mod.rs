@@ -2,6 +2,7 @@
 
 mod hook;
 mod nesting;
+mod own_tree;
 mod simulate;
 
 use std::ffi::OsString;
@@ -24,6 +25,7 @@ use vramcap_report::{Exit, Report, SIMULATED};
 
 pub use hook::Hook;
 pub use nesting::settle;
+pub use own_tree::OwnTree;
 pub use simulate::Simulate;
 
 use crate::cards::Reader;

@@ -51,11 +51,17 @@ pub fn settle(settings: &mut Settings) -> Result<Option<String>> {
     }
     (settings.group, settings.state_dir) = (Some(name), outer.state_dir);
     settings.enclosing.push(settings.budget.clone());
-    let nest = format!("{NEST_PREFIX}{}", os::unique_suffix());
+    let nest = add_nest(settings);
     settings
         .from_run
         .budgets
         .insert(nest.clone(), own_budget.to_string());
-    settings.from_run.nests.push(nest.clone());
     Ok(Some(nest))
+}
+
+/// Puts the process tree into a new nest, and gives its name.
+pub(super) fn add_nest(settings: &mut Settings) -> String {
+    let nest = format!("{NEST_PREFIX}{}", os::unique_suffix());
+    settings.from_run.nests.push(nest.clone());
+    nest
 }

@@ -2,8 +2,6 @@
 //!
 //! A group's ledger has only what its members last noted of them, and an idle member notes nothing.
 
-use std::path::Path;
-
 use vramcap_core::ledger::Ledger;
 use vramcap_core::os::Host;
 use vramcap_core::settings::{Budget, UserBudget};
@@ -19,16 +17,14 @@ pub struct Above {
 }
 
 impl Above {
-    pub fn of(state_dir: &Path, name: &str, policy: Option<&UserBudget>) -> Self {
-        let folder = StateDir::new(state_dir);
+    pub fn of(folder: &StateDir, name: &str, policy: Option<&UserBudget>) -> Self {
         let open = |name| {
             let ledger = Ledger::from(folder.open(name).ok()??);
             let budget = ledger.budget().in_force().ok()?;
             Some((ledger, budget))
         };
         let parents: Vec<_> = lineage(name).skip(1).filter_map(open).collect();
-        // A container from before there was a policy does not have the host's file.
-        let policy = policy.filter(|_| Host::get().is_none_or(|it| it.has_policy));
+        let policy = policy.filter(|_| Host::is_policy_in_sight());
         Self {
             has_every_parent: parents.len() + 1 == lineage(name).count(),
             parents,

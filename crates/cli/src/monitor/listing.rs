@@ -228,9 +228,10 @@ impl Reader {
             .collect::<Vec<_>>();
         let ledgers = super::open_each(&self.settings.state_dir, only)?;
         let around = self.around(&ledgers, root.as_ref(), &policy);
+        let folder = StateDir::new(&self.settings.state_dir);
         let examine = |ledger: Ledger| {
             let name = ledger.name().unwrap_or_default();
-            let above = Above::of(&self.settings.state_dir, name, known_policy);
+            let above = Above::of(&folder, name, known_policy);
             let mut found = self.rule.examine(&ledger, &above, &around)?;
             let own = waiters
                 .iter()

@@ -3,5 +3,4 @@
 pub mod gates;
 pub mod inbox;
 pub mod neighbours;
-pub mod own_tree;
 pub mod traces;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use libc::pid_t;
 use serde::de::DeserializeOwned;
 use vramcap_core::history::Peaks;
-use vramcap_core::ledger::{CardEntry, Chain, Ledger, Unseen};
+use vramcap_core::ledger::{CardEntry, Chain, Unseen};
 use vramcap_core::os;
 use vramcap_core::overhead::PLAUSIBLE;
 use vramcap_core::settings::LogLevel;
@@ -191,7 +191,7 @@ impl Watch {
     /// The widest ledger holds the most, and explains the most.
     fn figures(&self, uuid: &str, free: Option<u64>) -> Figures {
         let links = self.chain.links.iter();
-        let held = links.filter_map(|it| Some(entry(&it.ledger, uuid)?.held()));
+        let held = links.filter_map(|it| Some(it.ledger.cards().with_uuid(uuid)?.held()));
         let held = held.max().unwrap_or(0);
         Figures { free, held }
     }
@@ -200,7 +200,9 @@ impl Watch {
     /// more than it had on record; none if the list could tell nothing, and was not read.
     fn list(&self, uuid: &str, may_have_strays: bool) -> Option<bool> {
         let groups = self.chain.links.iter().filter(|it| !it.is_root());
-        let entries: Vec<_> = groups.filter_map(|it| entry(&it.ledger, uuid)).collect();
+        let entries: Vec<_> = groups
+            .filter_map(|it| it.ledger.cards().with_uuid(uuid))
+            .collect();
         let read = || self.answer(self.reader.processes(uuid)).unwrap_or_default();
         let mut listed = None;
         let unseen = Unseen::default().survey_again(entries.iter().copied(), None, || {
@@ -244,9 +246,4 @@ impl Watch {
             say(format_args!("warning: {stray}; {cure}"));
         }
     }
-}
-
-fn entry<'a>(ledger: &'a Ledger, uuid: &str) -> Option<CardEntry<'a>> {
-    let mut cards = ledger.cards().all().into_iter();
-    cards.find(|it| it.identity().uuid == uuid)
 }

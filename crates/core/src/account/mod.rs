@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use charge::Charge;
 pub use claim::Claim;
 pub use membership::Membership;
-pub use recovery::Recoveries;
+pub use recovery::{MOST_LATER_WORK, Recoveries};
 pub use surroundings::Surroundings;
 
 use crate::history::Peaks;

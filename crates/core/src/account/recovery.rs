@@ -10,7 +10,7 @@ use crate::os;
 
 const MOST_AWAITED: usize = 256;
 /// More work than this after a refusal proves nothing further.
-const MOST_LATER_WORK: u64 = 64;
+pub const MOST_LATER_WORK: u64 = 64;
 
 #[derive(Default)]
 pub struct Recoveries {

@@ -67,6 +67,10 @@ impl<'a> Cards<'a> {
         cards.sort_by_cached_key(|it| it.stored().index.get());
         cards
     }
+
+    pub fn with_uuid(&self, uuid: &str) -> Option<CardEntry<'a>> {
+        self.all().into_iter().find(|it| it.identity().uuid == uuid)
+    }
 }
 
 /// One card, as one ledger knows it.

@@ -64,7 +64,7 @@ impl Link {
         let stored = self.ledger.budget();
         match self.role {
             // A container from before there was a policy must not take the host's away.
-            _ if Host::get().is_some_and(|it| !it.has_policy) => Ok(()),
+            _ if !Host::is_policy_in_sight() => Ok(()),
             Role::Root { is_users: true, .. } if stored.in_force()? != *budget => {
                 stored.change(|it| it.clone_from(budget), |_| Ok(()))
             }

@@ -97,8 +97,11 @@ impl Peers {
             })
         };
         let pages = self.notices.iter().filter_map(read);
-        let pages = pages.chain(self.relayed.iter().cloned());
-        pages.filter(|it| it.card.key == card).collect()
+        let relayed = self.relayed.iter().filter(|it| it.card.key == card);
+        pages
+            .filter(|it| it.card.key == card)
+            .chain(relayed.cloned())
+            .collect()
     }
 }
 

@@ -95,6 +95,11 @@ impl Host {
         Some(found.user_here).filter(|it| *it != UNMAPPED_USER && may_act(it))
     }
 
+    /// False in a container from before there was a policy, which does not have the host's file.
+    pub fn is_policy_in_sight() -> bool {
+        Self::get().is_none_or(|it| it.has_policy)
+    }
+
     pub(crate) fn is_relayed() -> bool {
         Self::get().is_some_and(|it| it.is_relayed)
     }

@@ -1,5 +1,6 @@
 //! Whether a refusal mattered, judged by what the program did afterwards.
 
+use vramcap_core::account::MOST_LATER_WORK;
 use vramcap_core::units::MIB;
 
 use super::asker::Asker;
@@ -15,8 +16,6 @@ const LONGEST_DEATH_MS: u64 = 30_000;
 /// What a program does this long after a refusal is no longer cleaning up.
 const LONGEST_CLEANING_MS: u64 = 1000;
 const MOST_WAITS_IN_CLEANING: u64 = 16;
-/// A report counts this many grants and waits after a refusal, and times only those.
-const MOST_COUNTED: u64 = 64;
 /// Refusals that go on for this long, with no work between them, are a server's failing requests.
 const SHORTEST_OUTAGE_MS: u64 = 2000;
 
@@ -91,7 +90,7 @@ fn survived(it: &Shortage, cleaning_ms: u64) -> bool {
     let lasted = |from: u64, until: u64| until.saturating_sub(from) >= cleaning_ms;
     let by_the_ledger = |later: Afterwards| {
         // Once the count has stopped, the end of the run has to stand in for that of the work.
-        let is_untimed = later.grants.saturating_add(later.synchronisations) >= MOST_COUNTED;
+        let is_untimed = later.grants.saturating_add(later.synchronisations) >= MOST_LATER_WORK;
         lasted(it.refusal.last_ms, later.until_ms)
             || (is_untimed && it.since_ms() > LONGEST_DEATH_MS)
     };

@@ -2,12 +2,11 @@
 //!
 //! They get a nest with no limit. Unlike a look at /proc, it misses no process however short its life.
 
-use vramcap_core::os;
 use vramcap_core::settings::Settings;
-use vramcap_core::store::NEST_PREFIX;
 use vramcap_report::{RefusalGroup, Report};
 
-use crate::job::Job;
+use super::Job;
+use super::nesting::add_nest;
 
 pub struct OwnTree {
     nest: String,
@@ -16,10 +15,8 @@ pub struct OwnTree {
 impl OwnTree {
     /// None for a run that has a ledger to itself anyway: one with no named group, or inside another.
     pub fn mark(settings: &mut Settings) -> Option<Self> {
-        (settings.group.is_some() && settings.enclosing.is_empty()).then(|| {
-            let nest = format!("{NEST_PREFIX}{}", os::unique_suffix());
-            settings.from_run.nests.push(nest.clone());
-            Self { nest }
+        (settings.group.is_some() && settings.enclosing.is_empty()).then(|| Self {
+            nest: add_nest(settings),
         })
     }
 
